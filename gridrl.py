@@ -848,31 +848,37 @@ def _compute_expected_return(process: _RewardProcess, gamma: float) -> float:
 # ==== Optimality check ============================================================================
 
 
-_RETURN_TOLERANCE = 0.01  # relative to the optimal return
-_ABSOLUTE_RETURN_TOLERANCE = 0.001  # relative to the optimal policy's expected absolute return
-_MIN_GOAL_RATIO = 0.9  # relative to the optimal policy's discounted probability of reaching a goal
+_DEFAULT_TOLERANCE = 0.01  # relative to the optimal return
+_CANCELLATION_FACTOR = 0.1  # of the tolerance, where it is relative to the expected absolute return
+_MIN_RATIO = 0.9  # of the optimal policy's goal probability, or of its lead over the random policy
 _DETERMINISTIC_TOLERANCE = 1e-9  # It allows only for rounding.
 
 
-def is_optimal(env: World, Q: TableLike, gamma: float | None = None) -> bool:
-    """Return True if Q's greedy policy is optimal.
+def is_optimal(
+    env: World, Q: TableLike, gamma: float | None = None, *, tolerance: float | None = None
+) -> bool:
+    """Return True if Q's greedy policy is optimal. Only the states that it reaches matter.
 
     In a deterministic world, it needs the optimal return from every start state, and a row for
     each state on its paths. In a stochastic world, its expected return may be lower by 1% of the
     optimal return or, if that is more, by 0.1% of the expected absolute return. That is the optimal
     policy's return with abs(reward) for each reward or, if that diverges, the largest abs(reward).
 
-    Discounting makes a distant goal nearly worthless. So if the world has goals, Q also needs 90%
-    of the optimal policy's discounted probability of reaching one; 100% in a deterministic world.
+    A distant goal or a large constant reward makes all returns alike. So with goals, Q also needs
+    90% of the optimal policy's discounted probability of reaching one; 100% if the world is
+    deterministic. Without goals, it needs 90% of the optimal lead over the uniformly random policy.
 
-    Only the states that the policy reaches matter. In a deterministic world, a start distribution
-    over all states, as from random_start=True, requires every action to be optimal. In a stochastic
-    world it does not, since the criteria apply to the average over the start states.
+    tolerance, from 0 to 1, replaces the 1%, and a tenth of it the 0.1%. Above 0, a deterministic
+    world is checked as a stochastic one, by the mean over its start states. Above 0.1, the 90%
+    becomes 1 - tolerance. At 0, every criterion allows only the solver's error.
     """
-    return _build_optimality_check(env, gamma).accepts_table(_coerce_table_to_score(env, Q))
+    check = _build_optimality_check(env, gamma, tolerance)
+    return check.accepts_table(_coerce_table_to_score(env, Q))
 
 
-def check_optimality(env: World, Q: TableLike, gamma: float | None = None) -> OptimalityReport:
+def check_optimality(
+    env: World, Q: TableLike, gamma: float | None = None, *, tolerance: float | None = None
+) -> OptimalityReport:
     """Apply the criteria of is_optimal, and report why and where Q is not optimal.
 
     >>> world = GridWorld.from_text("S.G", gamma=0.5)
@@ -883,33 +889,44 @@ def check_optimality(env: World, Q: TableLike, gamma: float | None = None) -> Op
     state   action  optimal action  regret
     (0, 1)    'up'         'right'       6
     """
-    return _build_report(_build_optimality_check(env, gamma), _coerce_table_to_score(env, Q))
+    check = _build_optimality_check(env, gamma, tolerance)
+    return _build_report(check, _coerce_table_to_score(env, Q))
 
 
-def _build_optimality_check(env: World, gamma: float | None) -> _OptimalityCheck:
+def _build_optimality_check(
+    env: World, gamma: float | None, tolerance: float | None
+) -> _OptimalityCheck:
+    if tolerance is not None:
+        tolerance = _validate_float("tolerance", tolerance, 0, 1)
     world = _tabulate_world(env)
     gamma = _resolve_gamma(env, gamma)
-    return _OptimalityCheck(world, value_iteration(world, gamma), gamma)
+    return _OptimalityCheck(world, value_iteration(world, gamma), gamma, tolerance=tolerance)
 
 
 class _OptimalityCheck:
     """The thresholds of is_optimal, computed once for any number of Q-tables.
 
-    Each list has an entry per start state in a deterministic world, and otherwise a single entry
-    for the average over the start distribution.
+    Each list has an entry per start state if checks_each_start, or else one entry for their mean.
     """
 
     def __init__(
-        self, world: _TabulatedWorld, optimal_Q: Table, gamma: float, epsilon: float = 0.0
-    ) -> None:
+        self, world: _TabulatedWorld, optimal_Q: Table, gamma: float, epsilon: float = 0.0,
+        tolerance: float | None = None,
+    ) -> None:  # fmt: skip
         self.world = world
         self.optimal_Q = optimal_Q
         self.gamma = gamma
         self.epsilon = epsilon
-        self.is_deterministic = _is_deterministic(world, epsilon)
+        is_deterministic = _is_deterministic(world, epsilon)
+        self.solver_error = _DETERMINISTIC_TOLERANCE if is_deterministic else _VALUE_TOLERANCE
+        self.checks_each_start = is_deterministic and not tolerance
+        if tolerance is None:
+            tolerance = 0.0 if is_deterministic else _DEFAULT_TOLERANCE
+        self.tolerance = tolerance
+        self.min_ratio = min(_MIN_RATIO, 1 - tolerance) if tolerance else 1 - self.solver_error
         self.optimal_process = _induce_reward_process(world, optimal_Q, epsilon)
         self.optimal_returns = self._compute_start_values(self.optimal_process)
-        self.min_returns = self._compute_min_returns(self.optimal_process)
+        self.absolute_returns = self._compute_absolute_returns(self.optimal_process)
         self.optimal_goal_probabilities = self._compute_goal_probabilities(self.optimal_process)
 
     def accepts_table(self, Q: Table) -> bool:
@@ -918,58 +935,68 @@ class _OptimalityCheck:
 
     def describe_failed_criterion(self, Q: Table, process: _RewardProcess) -> str | None:
         """Describe the first criterion that Q, which induces process, fails; or return None."""
-        if self.is_deterministic:
+        if self.checks_each_start:
             # In an unvisited state, the action could be optimal only by accident.
             for state in process.model:
                 if not _get_action_values(Q, state):
                     return f"the policy reaches {_describe_state(Q, state)}"
         for i, actual in enumerate(self._compute_start_values(process)):
-            if actual < self.min_returns[i]:
-                optimal = self.optimal_returns[i]
-                reason = (
-                    f"the return from {self._describe_start(i)} is {actual:g}, which is "
-                    f"{optimal - actual:.3g} below the optimal {optimal:g}"
-                )
-                tolerance = f" (tolerance {optimal - self.min_returns[i]:.3g})"
-                return reason if self.is_deterministic else reason + tolerance
-        min_ratio = 1 - _DETERMINISTIC_TOLERANCE if self.is_deterministic else _MIN_GOAL_RATIO
+            if failure := self._describe_failed_return(i, actual):
+                return f"the return from {self._describe_start(i)} is {actual:g}, {failure}"
         for i, actual in enumerate(self._compute_goal_probabilities(process)):
             optimal = self.optimal_goal_probabilities[i]
-            if actual < min_ratio * optimal:
+            if actual < self.min_ratio * optimal:
                 return (
                     f"the discounted probability of reaching a goal from {self._describe_start(i)} "
-                    f"is {actual:g}, which is below {min_ratio:.0%} of the optimal {optimal:g}"
+                    f"is {actual:g}, which is below {self.min_ratio:.0%} of the optimal {optimal:g}"
                 )
         return None
+
+    def _describe_failed_return(self, entry_index: int, actual: float) -> str | None:
+        optimal = self.optimal_returns[entry_index]
+        absolute_return = self.absolute_returns[entry_index]
+        if actual >= optimal - self.solver_error * absolute_return:  # Both may be -inf.
+            return None
+        gap = optimal - actual
+        failure = f"which is {gap:.3g} below the optimal {optimal:g}"
+        max_gap = _compute_max_gap(self.tolerance, optimal, absolute_return)
+        if gap > max_gap:
+            return f"{failure} (tolerance {max_gap:.3g})" if max_gap else failure
+        if self.world.goals:
+            return None
+        lead = optimal - self._random_return  # At gamma 1 it may be inf, which admits any gap.
+        if gap > (1 - self.min_ratio) * lead:
+            return (
+                f"{failure}; its lead over the uniformly random policy is {lead - gap:.3g}, "
+                f"which is below {self.min_ratio:.0%} of the optimal {lead:.3g}"
+            )
+        return None
+
+    @cached_property
+    def _random_return(self) -> float:
+        process = _induce_reward_process(self.world, {}, epsilon=1)
+        return _compute_expected_return(process, self.gamma)
 
     def _describe_start(self, entry_index: int) -> str:
         starts = self.world.start_distribution
         state = starts.support[entry_index]
         if len(starts) == 1:
             return f"state {state!r}"
-        if self.is_deterministic:
+        if self.checks_each_start:
             return f"state {state!r} (start probability {starts[state]:.3g})"
         return "the start distribution"
 
     def _compute_start_values(self, process: _RewardProcess) -> list[float]:
-        if not self.is_deterministic:
+        if not self.checks_each_start:
             return [_compute_expected_return(process, self.gamma)]
         V = _solve_reward_process(process, self.gamma)
         return [V[start] for start in self.world.start_distribution]
 
-    def _compute_min_returns(self, optimal_process: _RewardProcess) -> list[float]:
-        absolute_returns = self._compute_start_values(optimal_process.transform_rewards(abs))
-        min_returns = []
-        for optimal_return, scale in zip(self.optimal_returns, absolute_returns):
-            if scale == inf:  # Rewards that never stop would make the tolerance infinite.
-                scale = max(abs(reward) for _, _, reward, _ in optimal_process.list_outcomes())
-            if self.is_deterministic:
-                tolerance = _DETERMINISTIC_TOLERANCE * scale
-            else:
-                relative_tolerance = _RETURN_TOLERANCE * abs(optimal_return)
-                tolerance = max(relative_tolerance, _ABSOLUTE_RETURN_TOLERANCE * scale)
-            min_returns.append(optimal_return - tolerance)
-        return min_returns
+    def _compute_absolute_returns(self, process: _RewardProcess) -> list[float]:
+        """Where one diverges, use the largest abs(reward), so that the tolerance stays finite."""
+        max_reward = max(abs(reward) for _, _, reward, _ in process.list_outcomes())
+        returns = self._compute_start_values(process.transform_rewards(abs))
+        return [value if value < inf else max_reward for value in returns]
 
     def _compute_goal_probabilities(self, process: _RewardProcess) -> list[float]:
         """Return discounted probabilities of reaching a goal, or [] if the world has no goals."""
@@ -981,6 +1008,11 @@ class _OptimalityCheck:
         if not process.goals:
             return []
         return self._compute_start_values(process.transform_outcomes(reward_goal_entry))
+
+
+def _compute_max_gap(tolerance: float, optimal_return: float, absolute_return: float = 0) -> float:
+    """Return the allowed optimality gap. absolute_return keeps it above 0 where rewards cancel."""
+    return tolerance * max(abs(optimal_return), _CANCELLATION_FACTOR * absolute_return)
 
 
 # ==== Optimality report ===========================================================================
@@ -1124,7 +1156,6 @@ def _list_suboptimal_actions(
     check: _OptimalityCheck, Q: Table, process: _RewardProcess
 ) -> list[SuboptimalAction]:
     """Return the actions whose gap or regret exceeds Q*'s error, the largest regret first."""
-    tolerance = _DETERMINISTIC_TOLERANCE if check.is_deterministic else _VALUE_TOLERANCE
     entries = []
     for state, occupancy in _compute_occupancy(process, check.gamma).items():
         legal_actions = _require_legal_actions(check.world, state)
@@ -1136,7 +1167,7 @@ def _list_suboptimal_actions(
         # The rewards set the scale where they cancel. A tiny gap counts if it recurs often enough.
         rewards = (reward for _, _, reward, _ in process.outcomes(state, _POLICY_ACTION))
         scale = max(map(abs, [optimal_value, *rewards]))
-        if gap * max(occupancy, 1) > tolerance * scale:
+        if gap * max(occupancy, 1) > check.solver_error * scale:
             entries.append(SuboptimalAction(state, action, optimal_action, occupancy * gap))
     return sorted(entries, key=lambda entry: entry.regret, reverse=True)
 
@@ -1226,7 +1257,9 @@ class _TrainingResult(NamedTuple):
     stopped: bool  # False if the episodes ran out
 
 
-def train_until_optimal(learner: Callable[..., Result], env: World, **settings: Any) -> Result:
+def train_until_optimal(
+    learner: Callable[..., Result], env: World, *, tolerance: float | None = None, **settings: Any
+) -> Result:
     """Run any function with q_learning's parameters until is_optimal holds. Return Q, rewards.
 
     It solves the world first, and derives the initial Q-value, the length of training and the
@@ -1239,6 +1272,9 @@ def train_until_optimal(learner: Callable[..., Result], env: World, **settings: 
     goal, it raises NoRouteError. A table given as Q is checked first, then trained for one attempt,
     and then discarded.
 
+    tolerance is is_optimal's. Sampling may never reach 0 in a stochastic world, and is slow where
+    actions differ by a hundredth of the reward noise. There, use value_iteration.
+
     >>> world = GridWorld(20)
     >>> Q, rewards = train_until_optimal(sarsa, world, seed=0)
     >>> len(greedy_path(world, Q)) - 1
@@ -1248,10 +1284,9 @@ def train_until_optimal(learner: Callable[..., Result], env: World, **settings: 
     world = _tabulate_world(env)
     if world.goals and world.goal_distances.keys().isdisjoint(world.start_distribution):
         raise NoRouteError(f"the goal is unreachable from {_get_first_start(env)!r}")
-    gamma = _resolve_gamma(env, settings.get("gamma"))
-    optimal_Q = value_iteration(world, gamma)
-    check = _OptimalityCheck(world, optimal_Q, gamma)
-    plan = _TrainingPlan(world, optimal_Q, cast(_LearnerSettings, settings | {"gamma": gamma}))
+    check = _build_optimality_check(world, settings.get("gamma"), tolerance)
+    settings["gamma"] = check.gamma
+    plan = _TrainingPlan(world, check.optimal_Q, cast(_LearnerSettings, settings))
     Q, rewards, stopped = _Trainer(learner, plan, check).run_attempts()
     # A run verifies only the transitions that it took, but the check relies on all of them.
     if settings.get("on_episode") and _build_model(env) != world.model:
@@ -1500,7 +1535,8 @@ def _convert_to_door(value: Any) -> tuple[State, State]:
 class MDP(World):
     """A world given as table[state][action] = [outcome, ...], like Gymnasium's env.unwrapped.P.
 
-    copy.copy shares the table, so use copy.deepcopy for a copy that will be modified.
+    Give a world with a long path its goals: by return alone, the optimality check may accept a
+    policy that never arrives. copy.copy shares the table, so modify only a copy.deepcopy.
 
     >>> value_iteration(MDP({"s0": {"go": [(1, "s1", 5, True)]}}, start="s0"))
     {'s0': {'go': 5.0}}
@@ -4460,10 +4496,10 @@ def _format_verdict(results: _Results, summary: _LearnerSummary) -> str:
             return f"{verdict}: {summary['no_route']}"
         return verdict
     if not results["certain"]:
-        optimal_return = results["best_return"]
-        if optimal_return - summary["return"] <= _RETURN_TOLERANCE * abs(optimal_return):
-            return f"within {_RETURN_TOLERANCE:.0%} of the best"
-        return f"optimal, to {_ABSOLUTE_RETURN_TOLERANCE:.1%} of the expected absolute return"
+        optimal_return, tolerance = results["best_return"], _DEFAULT_TOLERANCE
+        if optimal_return - summary["return"] <= _compute_max_gap(tolerance, optimal_return):
+            return f"within {tolerance:.0%} of the best"
+        return f"optimal, to {_CANCELLATION_FACTOR * tolerance:.1%} of the expected absolute return"
     if not path:
         return "the best return, without the goal"
     is_shortest = len(path) == len(results["shortest_path"])

@@ -1453,7 +1453,8 @@ def test_is_optimal_applies_return_tolerance(probability, base_reward, gap, expe
     def make_outcomes(reward):
         return [(probability, 1, reward + 10, True), (1 - probability, 1, reward - 10, True)]
 
-    world = MDP([[make_outcomes(base_reward), make_outcomes(base_reward - gap)]], 0)
+    # The third action makes the random policy poor, so that only the return's tolerance decides.
+    world = MDP([[make_outcomes(base_reward - loss) for loss in (0, gap, 100)]], 0)
     assert is_optimal(world, {0: 1}) == expected
 
 
@@ -1470,7 +1471,7 @@ def test_is_optimal_tolerance_is_finite_when_rewards_cancel_over_infinite_horizo
 @pytest.mark.parametrize("gap, expected", [(0.049, True), (0.051, False)])
 def test_is_optimal_tolerance_uses_largest_reward_if_absolute_return_diverges(gap, expected):
     zero_mean_loop = [(0.5, 0, 50, False), (0.5, 0, -50, False)]
-    world = MDP([[zero_mean_loop, [(1, 0, -gap, True)]]], 0, gamma=1)
+    world = MDP([[zero_mean_loop, [(1, 0, -gap, True)], [(1, 0, -9, True)]]], 0, gamma=1)
     assert is_optimal(world, {0: 1}) == expected
 
 
@@ -1507,6 +1508,131 @@ def test_is_optimal_rejects_deterministic_path_through_unvisited_state():
     assert not is_optimal(make_grid("G/./S"), policy)
     # In a stochastic world, only the returns are compared.
     assert is_optimal(make_grid("G/./S", slip=0.1), policy)
+
+
+def make_offset_mdp(seed, offset):
+    """Return a random non-terminating MDP, with rewards from offset to offset + 1."""
+    rng = random.Random(seed)
+
+    def sample_outcomes():
+        reward = offset + rng.random()
+        return [(0.25, next_state, reward, False) for next_state in rng.sample(range(30), 4)]
+
+    return MDP([[sample_outcomes() for _ in range(3)] for _ in range(30)], 0)
+
+
+def make_noisy_bandit(*mean_rewards, **options):
+    row = [[(0.5, 0, mean + noise, True) for noise in (-1, 1)] for mean in mean_rewards]
+    return MDP([row], 0, **options)
+
+
+@pytest.mark.parametrize("offset", [0, 100])
+def test_is_optimal_rejects_random_policies_whatever_the_reward_offset(offset):
+    world = make_offset_mdp(0, offset)
+    rng = random.Random(0)
+    assert not any(is_optimal(world, rng.choices(range(3), k=30)) for _ in range(40))
+    assert is_optimal(world, value_iteration(world))
+
+
+@given(seed=SEEDS, offset=st.sampled_from([-1000, -100, 100, 1000]))
+def test_is_optimal_depends_on_lead_over_random_policy_after_adding_constant_reward(seed, offset):
+    world = make_offset_mdp(seed, 0)
+    rng = random.Random(seed)
+    optimal_policy = greedy_policy(value_iteration(world))
+    policy = optimal_policy | {state: rng.randrange(3) for state in rng.sample(range(30), 4)}
+    random_return = evaluate(world, {}, epsilon=1)
+    lead = evaluate(world, policy) - random_return
+    optimal_lead = evaluate(world, optimal_policy) - random_return
+    assert is_optimal(make_offset_mdp(seed, offset), policy) == (lead >= 0.9 * optimal_lead)
+
+
+def test_is_optimal_rejects_never_replacing_machine_with_high_revenue():
+    def make_row(wear):
+        next_wears = wear, min(wear + 1, 9)
+        run = [(0.5, next_wear, 1000 - wear, False) for next_wear in next_wears]
+        return {"run": run, "replace": [(1, 0, 990, False)]}
+
+    world = MDP([make_row(wear) for wear in range(10)], 0)
+    for policy in {}, make_constant_policy("run", world):
+        assert "lead over the uniformly random policy" in check_optimality(world, policy).reason
+    assert is_optimal(world, value_iteration(world))
+
+
+def test_is_optimal_rejects_leaving_distant_goal_that_is_not_declared():
+    grid = GridWorld((2, 400), slip=0.2, gamma=0.99)
+    world = MDP(tabulate_grid(grid), grid.start)
+    assert not is_optimal(world, make_constant_policy("left", world))
+    assert is_optimal(world, value_iteration(world))
+
+
+def test_check_optimality_names_lead_criterion():
+    world = make_noisy_bandit(1003, 1002.9, 1002.8, 997.3)  # The random policy's return is 1001.5.
+    assert is_optimal(world, [1])
+    assert check_optimality(world, [2]).reason.startswith(
+        "the return from state 0 is 1002.8, which is 0.2 below the optimal 1003; its lead over the "
+        "uniformly random policy is 1.3, which is below 90% of the optimal 1.5;"
+    )
+
+
+@given(seed=SEEDS, gamma=st.sampled_from([0.5, 0.99, 0.9999]), tolerance=st.sampled_from([None, 0]))
+def test_is_optimal_accepts_any_policy_if_all_actions_are_equal(seed, gamma, tolerance):
+    rng = random.Random(seed)
+    table = make_dense_table(rng, state_count=12)
+    V = [rng.uniform(1, 9) for _ in table]
+    for state, action in itertools.product(table, "ab"):  # Each reward makes Q* equal to V.
+        outcomes = table[state][action]
+        table[state][action] = [(p, s, V[state] - gamma * V[s], False) for p, s, _, _ in outcomes]
+    assert is_optimal(MDP(table, 0), rng.choices("ab", k=12), gamma, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("tolerance", [None, 0, 0.05, 1])
+def test_is_optimal_handles_negative_infinite_returns_at_gamma_1(tolerance):
+    def list_verdicts(*row):
+        world = MDP([row, [[(1, 1, -1, False)]]], 0, gamma=1)
+        return [is_optimal(world, [action, 0], tolerance=tolerance) for action in range(len(row))]
+
+    trap = [(0.5, 1, 0, False), (0.5, 0, 0, True)]
+    # The random policy's return is -inf, so any finite return has a lead over it.
+    verdicts = list_verdicts([(1, 0, 100, True)], [(1, 0, 99.5, True)], trap)
+    assert verdicts == [True, tolerance != 0, False]
+    assert list_verdicts(trap, trap) == [True, True]  # The optimal return is -inf too.
+
+
+@pytest.mark.parametrize(
+    "means, tolerance, expected",
+    [
+        ((100, 95.1, -900), 0.05, True),
+        ((100, 94.9, -900), 0.05, False),
+        ((0, -0.0049, -900), 0.05, True),  # The expected absolute return is 1.
+        ((0, -0.0051, -900), 0.05, False),
+        ((100, 99.99999, -900), 0, True),
+        ((100, 99.999, -900), 0, False),
+        ((100, 99.8, 97.2), 0.1, False),  # The policy has 80% of the optimal lead.
+        ((100, 99.8, 97.2), 0.21, True),
+        ((100, 99.8), 1, False),
+    ],
+)
+def test_is_optimal_applies_given_tolerance(means, tolerance, expected):
+    world = make_noisy_bandit(*means)
+    assert is_optimal(world, [1], tolerance=tolerance) == expected
+    assert check_optimality(world, [1], tolerance=tolerance).optimal == expected
+
+
+@pytest.mark.parametrize(
+    "goal_probability, tolerance, expected",
+    [(0.499, 0, False), (0.46, 0.001, True), (0.41, 0.1, False), (0.41, 0.2, True)],
+)
+def test_is_optimal_tolerance_sets_goal_ratio(goal_probability, tolerance, expected):
+    row = [[(p, "goal", 1, True), (1 - p, "hole", 1, True)] for p in (0.5, goal_probability)]
+    assert is_optimal(MDP([row], 0, goals=["goal"]), [1], tolerance=tolerance) == expected
+
+
+def test_is_optimal_averages_deterministic_starts_only_with_positive_tolerance():
+    world = make_grid("..S.G", start={(0, 2): 0.999, (0, 0): 0.001})
+    policy = {(0, 2): "right", (0, 3): "right"}
+    verdicts = [is_optimal(world, policy, tolerance=value) for value in (None, 0, 0.01, 0.05)]
+    assert verdicts == [False, False, False, True]
+    assert not is_optimal(make_reward_mdp(1001, 1000), [1], tolerance=0.05)  # Random is better.
 
 
 # ==== Optimality report ===========================================================================
@@ -1909,6 +2035,16 @@ def test_train_until_optimal_warning_names_failure_reason(world, policy, message
         Q, _ = train_until_optimal(sarsa, world, episodes=0, Q=Q)
     [warning] = recorded_warnings
     assert str(warning.message).endswith(f" episodes: {check_optimality(world, Q).reason}")
+
+
+def test_train_until_optimal_stops_at_given_tolerance():
+    world = WORLDS["lake"]()
+    episode_counts = []
+    for tolerance in 0.3, 0:
+        Q, rewards = train_until_optimal(q_learning, world, seed=0, tolerance=tolerance)
+        assert is_optimal(world, Q, tolerance=tolerance)
+        episode_counts.append(len(rewards))
+    assert episode_counts[0] < episode_counts[1]
 
 
 def test_train_until_optimal_raises_if_no_start_reaches_goal():
@@ -3126,6 +3262,10 @@ def test_learner_resumes_table_serialized_by_earlier_version(learner, deserializ
         (partial(Run, GridWorld()), "epsilon", -0.1, ValueError),
         (partial(evaluate, GridWorld(), {}), "gamma", 2, ValueError),
         (partial(evaluate, GridWorld(), {}), "epsilon", 2, ValueError),
+        (partial(is_optimal, GridWorld(), {}), "tolerance", 5, ValueError),
+        (partial(is_optimal, GridWorld(), {}), "tolerance", "5%", TypeError),
+        (partial(check_optimality, GridWorld(), {}), "tolerance", nan, ValueError),
+        (partial(train_until_optimal, sarsa, GridWorld()), "tolerance", -0.1, ValueError),
         (GridWorld, "size", 0, ValueError),
         (GridWorld, "size", 10**6, ValueError),
         (GridWorld, "slip", 1.1, ValueError),

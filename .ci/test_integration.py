@@ -209,6 +209,13 @@ def test_train_until_optimal_transfers_from_mdp_to_gymnasium_env(
     assert fmean(returns) == pytest.approx(optimal_return, abs=tolerance)
 
 
+def test_is_optimal_accepts_nearly_converged_taxi_table_only_with_tolerance():
+    world = convert_to_mdp(gymnasium.make("Taxi-v4"))
+    Q, _ = q_learning(world, 5000, max_steps=200, seed=0)
+    assert not is_optimal(world, Q)
+    assert is_optimal(world, Q, tolerance=0.05)
+
+
 def test_path_functions_accept_gymnasium_tables():
     lake = convert_to_mdp(gymnasium.make("FrozenLake-v1", success_rate=0.9), goals=[15])
     assert greedy_path(lake, value_iteration(lake)) == [0, 4, 8, 9, 13, 14, 15]
