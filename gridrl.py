@@ -836,7 +836,10 @@ def _mix_outcomes(
 
 def _solve_reward_process(process: _RewardProcess, gamma: float) -> dict[State, float]:
     """Return the state values. With one action per state, value iteration is policy evaluation."""
-    return {state: row[_POLICY_ACTION] for state, row in value_iteration(process, gamma).items()}
+    if gamma not in process.value_cache:
+        Q = value_iteration(process, gamma)
+        process.value_cache[gamma] = {state: row[_POLICY_ACTION] for state, row in Q.items()}
+    return process.value_cache[gamma]
 
 
 def _compute_expected_return(process: _RewardProcess, gamma: float) -> float:
@@ -1021,7 +1024,6 @@ def _compute_max_gap(tolerance: float, optimal_return: float, absolute_return: f
 _PRINTED_ACTION_COUNT = 5
 _PRINTED_VALUE_COUNT = 8
 _MAX_OCCUPANCY_GAMMA = 1 - 1e-9  # It keeps the occupancy of a loop finite.
-_OCCUPANCY_TOLERANCE = 1e-7  # the relative change in one batch of sweeps
 _OCCUPANCY_BATCH_SWEEPS = 20
 _OCCUPANCY_BATCH_LIMIT = 50
 _OCCUPANCY_ELIMINATION_BATCH = 4  # Densely connected states, which fill in, converge before it.
@@ -1044,11 +1046,13 @@ class SuboptimalAction(NamedTuple):
 class OptimalityReport:
     """The result of check_optimality. It is true if the policy is optimal.
 
-    optimal             what is_optimal returns
-    reason              the failed criterion, where it fails and Q's row there; "" if none failed
-    expected_return     the policy's, over the start distribution
-    optimal_return      the optimal policy's
-    suboptimal_actions  the largest regret first; within tolerance, an optimal policy may have some
+    optimal                what is_optimal returns
+    reason                 the failed criterion, where it fails and Q's row there; or else ""
+    expected_return        the policy's, over the start distribution
+    optimal_return         the optimal policy's
+    suboptimal_actions     the largest regret first; a policy within tolerance may have some
+    nonterminating_states  the reachable states from which the policy cannot terminate, unless the
+                           optimal policy has such states too; a policy may pass and have some
 
     The regrets sum to optimal_return - expected_return, by the performance difference lemma. Where
     episodes almost never terminate and gamma is 1 or very near it, a regret is a lower bound. At
@@ -1060,15 +1064,18 @@ class OptimalityReport:
     expected_return: float
     optimal_return: float
     suboptimal_actions: tuple[SuboptimalAction, ...]
+    nonterminating_states: tuple[State, ...] = ()
 
     def __bool__(self) -> bool:
         return self.optimal
 
     def __str__(self) -> str:
-        summary = f"Not optimal: {self.reason}."
+        summary = f"Not optimal: {self.reason}"
         if self.optimal:
-            summary = f"Optimal: the return is {self.expected_return:g} of {self.optimal_return:g}."
-        lines = [_wrap_lines(summary.replace("; ", ";\n").splitlines(), width=80)]
+            summary = f"Optimal: the return is {self.expected_return:g} of {self.optimal_return:g}"
+            if self.nonterminating_states:
+                summary += f"; {_describe_nontermination(self.nonterminating_states)}"
+        lines = [_wrap_lines(f"{summary}.".replace("; ", ";\n").splitlines(), width=80)]
         rows = [
             [repr(state), repr(action), repr(optimal_action), f"{regret:.3g}"]
             for state, action, optimal_action, regret in self.suboptimal_actions
@@ -1088,28 +1095,34 @@ def _build_report(check: _OptimalityCheck, Q: Table) -> OptimalityReport:
     suboptimal_actions = _list_suboptimal_actions(check, Q, process)
     expected_return = _compute_expected_return(process, check.gamma)
     optimal_return = _compute_expected_return(check.optimal_process, check.gamma)
+    nonterminating_states = _find_nonterminating_states(process)
+    if nonterminating_states and _find_nonterminating_states(check.optimal_process):
+        nonterminating_states = []
     reasons = []
     if failed_criterion := check.describe_failed_criterion(Q, process):
         reasons.append(failed_criterion)
         if len(check.optimal_returns) > 1:  # The criterion was about one start of several.
             reasons.append(f"the mean return is {expected_return:g} of {optimal_return:g}")
-        blamed_states = []
-        nonterminating_states = _find_nonterminating_states(process)
-        if nonterminating_states and not _find_nonterminating_states(check.optimal_process):
-            blamed_states.append(nonterminating_states[0])
-            reasons.append(f"the policy does not terminate from state {blamed_states[-1]!r}")
+        if nonterminating_states:
+            reasons.append(_describe_nontermination(nonterminating_states))
         if suboptimal_actions:
-            blamed_states.append(suboptimal_actions[0].state)
-            reasons.append(f"the largest regret is in {_describe_state(Q, blamed_states[-1])}")
-        if blamed_states:
-            reasons += _describe_row(check.optimal_Q, Q, blamed_states[-1])
+            worst_state = suboptimal_actions[0].state
+            reasons.append(f"the largest regret is in {_describe_state(Q, worst_state)}")
+            reasons += _describe_row(check, Q, worst_state)
+        elif nonterminating_states:
+            reasons += _describe_row(check, Q, nonterminating_states[0])
     return OptimalityReport(
         optimal=not reasons,
         reason="; ".join(reasons),
         expected_return=expected_return,
         optimal_return=optimal_return,
         suboptimal_actions=tuple(suboptimal_actions),
+        nonterminating_states=tuple(nonterminating_states),
     )
+
+
+def _describe_nontermination(states: Sequence[State]) -> str:
+    return f"the policy does not terminate from state {states[0]!r}"
 
 
 def _describe_state(Q: Table, state: State) -> str:
@@ -1119,37 +1132,27 @@ def _describe_state(Q: Table, state: State) -> str:
     return f"state {state!r}, " + ("whose row is all NaN" if has_entries else "which is unvisited")
 
 
-def _describe_row(optimal_Q: Table, Q: Table, state: State) -> list[str]:
-    """Compare a row of values with Q*'s, since their signs, scale and ties reveal most bugs."""
+def _describe_row(check: _OptimalityCheck, Q: Table, state: State) -> list[str]:
+    """Show a state's row beside Q*'s. A long row is cut, but keeps both greedy actions."""
     row = _convert_array_to_dict(Q.get(state))
     if not (isinstance(row, Mapping) and row):  # A policy has no values.
         return []
-    clauses = [f"there Q is {_format_row(row)}", f"Q* is {_format_row(optimal_Q[state])}"]
-    action = _get_argmax_action(optimal_Q[state])
-    rows = [_get_action_values(Q, s) for s in optimal_Q if s in Q]
-    if _is_constant(_get_action_values(Q, state).values()):
-        tie_count = sum(_is_constant(other_row.values()) for other_row in rows)
-        clauses.append(f"all actions tie in {tie_count:,} of {len(optimal_Q):,} states")
-    elif _is_constant([other_row[action] for other_row in rows if action in other_row]):
-        clauses.append(f"action {action!r} has the same value in every state")
-    if all(isinstance(value, Integral) for value in row.values()):
-        clauses.append("Q's values are integers, which may truncate updates")
-    return clauses
+    optimal_row = check.optimal_Q[state]
+    chosen_action = _select_greedy_action(check.world, Q, state, list(optimal_row))
+    actions = dict.fromkeys([chosen_action, _get_argmax_action(optimal_row), *optimal_row, *row])
+    shown = list(actions)[:_PRINTED_VALUE_COUNT]
+    return [f"there Q is {_format_row(row, shown)}", f"Q* is {_format_row(optimal_row, shown)}"]
 
 
-def _format_row(row: Mapping[Action, Any]) -> str:
-    """Show the first entries, with floats rounded to four digits."""
+def _format_row(row: Mapping[Action, Any], actions: list[Action]) -> str:
+    """Show a row's entries for the given actions, with floats rounded to four digits."""
     entries = []
-    for action, value in islice(row.items(), _PRINTED_VALUE_COUNT):
-        rounded_value = float(f"{float(value):.4g}") if _is_float(value) else value
-        entries.append(f"{_convert_to_builtin(action)!r}: {rounded_value}")
-    if len(row) > _PRINTED_VALUE_COUNT:
+    for action in filter(actions.__contains__, row):
+        value = float(f"{float(row[action]):.4g}") if _is_float(row[action]) else row[action]
+        entries.append(f"{_convert_to_builtin(action)!r}: {value}")
+    if len(entries) < len(row):
         entries.append("...")
     return "{" + ", ".join(entries) + "}"
-
-
-def _is_constant(values: Collection[float]) -> bool:
-    return len(values) > 1 and len(set(values)) == 1
 
 
 def _list_suboptimal_actions(
@@ -1174,18 +1177,21 @@ def _list_suboptimal_actions(
 
 def _compute_occupancy(process: _RewardProcess, gamma: float) -> dict[State, float]:
     """Return each state's expected discounted visit count, by propagating probability mass."""
-    equations = _build_occupancy_equations(process, min(gamma, _MAX_OCCUPANCY_GAMMA))
+    gamma = min(gamma, _MAX_OCCUPANCY_GAMMA)
+    equations = _build_occupancy_equations(process, gamma)
     occupancy = [0.0] * (len(equations) + 1)  # The last is at _TERMINAL_INDEX.
-    sweep_limit = _OCCUPANCY_BATCH_LIMIT * _OCCUPANCY_BATCH_SWEEPS
-    budget = _ELIMINATION_COST_RATIO * sweep_limit * len(equations)
+    # Elimination's budget follows the sweeps that it would replace, which grow with the horizon.
+    horizon = min(1 / (1 - gamma), _OCCUPANCY_BATCH_LIMIT * _OCCUPANCY_BATCH_SWEEPS)
+    budget = _ELIMINATION_COST_RATIO * horizon * len(equations)
+    min_change = _VALUE_TOLERANCE * (1 - gamma)  # Below it, a rarely visited state has converged.
+    is_close = partial(math.isclose, rel_tol=_VALUE_TOLERANCE, abs_tol=min_change)
     for batch_index in range(_OCCUPANCY_BATCH_LIMIT):
         is_elimination_due = batch_index == _OCCUPANCY_ELIMINATION_BATCH
         if is_elimination_due and _solve_by_elimination(equations, occupancy, budget):
             break
         previous_occupancy = occupancy.copy()
         _iterate_with_extrapolation(equations, occupancy, _OCCUPANCY_BATCH_SWEEPS)
-        pairs = zip(occupancy, previous_occupancy)
-        if all(math.isclose(new, old, rel_tol=_OCCUPANCY_TOLERANCE) for new, old in pairs):
+        if all(map(is_close, occupancy, previous_occupancy)):
             break
     return dict(zip(process.model, occupancy))
 
@@ -1967,6 +1973,10 @@ class _TabulatedWorld(World):
 
 class _RewardProcess(_TabulatedWorld):
     """A Markov reward process: a world whose only action, _POLICY_ACTION, follows a policy."""
+
+    @cached_property
+    def value_cache(self) -> dict[float, dict[State, float]]:
+        return {}  # {gamma: V}
 
     def list_outcomes(self) -> list[Outcome]:
         return [*row[_POLICY_ACTION] for row in self.model.values()]
@@ -4454,12 +4464,15 @@ def _format_results_table(results: _Results, summaries: dict[str, _PolicySummary
     for name, summary in summaries.items():
         gap = max(0.0, optimal_return - summary["return"])
         rewards = summary.get("rewards")
+        goal_probability = summary["reaches_goal"]
+        if goal_probability < 1 - _VALUE_TOLERANCE:  # Do not round it up to 100.0%.
+            goal_probability = min(goal_probability, 0.999)
         row = [
             name,
             f"{len(rewards):,}" if isinstance(rewards, list) else "",
             f"{summary['return']:.6g}",
             f"{gap / abs(optimal_return):.2%}" if optimal_return else f"{gap:.3g}",
-            f"{summary['reaches_goal']:.1%}",
+            f"{goal_probability:.1%}",
         ]
         if shows_exploring:
             row.append(f"{summary['return_exploring']:.4g}")

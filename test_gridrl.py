@@ -1693,6 +1693,16 @@ def test_check_optimality_regrets_sum_to_optimality_gap(rows, episodes, **option
     assert total_regret == approx(report.optimal_return - report.expected_return, 0.01, 1e-5)
 
 
+@pytest.mark.parametrize("gamma", [0.9, 0.99, 0.9999])
+def test_check_optimality_regrets_sum_to_gap_on_large_slippery_grid(gamma):
+    """At gamma 0.9 the elimination exceeds its budget, and sweeps compute the occupancy."""
+    world = GridWorld(24, slip=0.2, gamma=gamma, random_start=True)
+    rng = random.Random(0)
+    report = check_optimality(world, {cell: rng.choice(ACTIONS) for cell in world.states()})
+    total_regret = sum(entry.regret for entry in report.suboptimal_actions)
+    assert total_regret == approx(report.optimal_return - report.expected_return, rel=1e-5)
+
+
 def test_check_optimality_ranks_frequent_small_gap_above_rare_large_gap():
     branch = [(0.99, "common", 0, False), (0.01, "rare", 0, False)]
     table = {
@@ -1732,33 +1742,45 @@ def test_check_optimality_names_unvisited_state():
 
 
 @pytest.mark.parametrize(
-    "row, description, suffix",
+    "row, description",
     [
-        ([2.123456, 0.0], "0; there Q is {0: 2.123, 1: 0.0}", ""),
-        ([0.0, 0.0], "0; there Q is {0: 0.0, 1: 0.0}", "; all actions tie in 1 of 2 states"),
-        (
-            [2.0, 1.0],
-            "0; there Q is {0: 2.0, 1: 1.0}",
-            "; action 1 has the same value in every state",
-        ),
-        (
-            [2, 0],
-            "0; there Q is {0: 2, 1: 0}",
-            "; Q's values are integers, which may truncate updates",
-        ),
-        ([5.0, nan], "0; there Q is {0: 5.0, 1: nan}", ""),
-        ([nan, nan], "0, whose row is all NaN; there Q is {0: nan, 1: nan}", ""),
+        ([2.123456, 0.0], "0; there Q is {0: 2.123, 1: 0.0}"),
+        ([0.0, 0.0], "0; there Q is {0: 0.0, 1: 0.0}"),
+        ([2, 1], "0; there Q is {0: 2, 1: 1}"),
+        ([5.0, nan], "0; there Q is {0: 5.0, 1: nan}"),
+        ([nan, nan], "0, whose row is all NaN; there Q is {0: nan, 1: nan}"),
     ],
 )
-def test_check_optimality_compares_worst_row_with_optimal_row(row, description, suffix):
+def test_check_optimality_compares_worst_row_with_optimal_row(row, description):
     reason = check_optimality(make_reward_mdp(1, 3, state_count=2), [row, [0, 1]]).reason
-    assert reason.endswith(f"is in state {description}; Q* is {{0: 1.0, 1: 3.0}}{suffix}")
+    assert reason.endswith(f"is in state {description}; Q* is {{0: 1.0, 1: 3.0}}")
+
+
+def test_check_optimality_keeps_chosen_and_optimal_action_in_long_row():
+    row = [0] * 20
+    row[12] = 7
+    *_, actual, optimal = check_optimality(make_reward_mdp(*range(20)), [row]).reason.split("; ")
+    assert actual == "there Q is {0: 0, 1: 0, 2: 0, 3: 0, 4: 0, 5: 0, 12: 7, 19: 0, ...}"
+    assert optimal.endswith("4: 4.0, 5: 5.0, 12: 12.0, 19: 19.0, ...}")
 
 
 def test_check_optimality_shows_tie_that_prevents_termination():
     world = make_grid("SG", step_reward=0, gamma=1)
     reason = check_optimality(world, {(0, 0): dict.fromkeys(ACTIONS, 10.0)}).reason
-    assert re.search("does not terminate from state .* tie in 1 of 1 states$", reason)
+    assert re.search("does not terminate from state .* there Q is {'up': 10.0, 'down': 10", reason)
+
+
+def test_check_optimality_names_nonterminating_state_of_passing_policy():
+    world = make_grid("S.G/#.#/#.#/#.#", slip=0.0001)
+    report = check_optimality(world, value_iteration(world))
+    assert report.nonterminating_states == ()
+    assert "terminate" not in str(report)
+
+    dead_end = [(1, 1), (2, 1), (3, 1)]
+    report = check_optimality(world, value_iteration(world) | dict.fromkeys(dead_end, "down"))
+    assert (report.optimal, report.reason) == (True, "")
+    assert report.nonterminating_states == tuple(dead_end)
+    assert ";\nthe policy does not terminate from state (1, 1).\n" in str(report)
 
 
 def test_check_optimality_gives_start_probability_that_scales_regret():
@@ -1778,8 +1800,9 @@ def test_check_optimality_names_nontermination_when_no_action_has_a_gap():
 
 
 def test_check_optimality_does_not_blame_nontermination_in_continuing_world():
-    reason = check_optimality(make_corridor(3, terminal=False), {(0, 0): "left"}).reason
-    assert reason.endswith("optimal 447.236; the largest regret is in state (0, 0)")
+    report = check_optimality(make_corridor(3, terminal=False), {(0, 0): "left"})
+    assert report.reason.endswith("optimal 447.236; the largest regret is in state (0, 0)")
+    assert report.nonterminating_states == ()
 
 
 def test_check_optimality_bounds_regret_of_undiscounted_loop_from_below():
@@ -3628,6 +3651,12 @@ def test_cli_exact_reports_optimal_values_and_path_of_preset():
     assert "[>][>][>] G" in report
     lake_report = get_report("lake", "--exact")
     assert parse_summary_row(lake_report, "Exact") == ["0.542026", "0.00%", "82.4%"]
+
+
+@pytest.mark.parametrize("slip, expected", [(0.0003, "99.9%"), (1e-9, "100.0%")])
+def test_cli_shows_100_percent_only_for_goal_probability_1(write_map, slip, expected):
+    report = get_report(write_map("SG/H#"), "--exact", "--slip", slip)
+    assert parse_summary_row(report, "Exact")[-1] == expected
 
 
 def test_cli_exact_animates_shortest_path_of_map(write_map):

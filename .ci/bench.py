@@ -44,7 +44,7 @@ from harness import (
 
 import gridrl
 
-LAST_RELEASE = "a182052"
+LAST_RELEASE = "b717fcd"
 LEARNER_NAMES = ("q_learning", "sarsa")
 # max_size is odd for make_maze. With no time to train, a run stops at its first timeout check.
 SMOKE_LIMITS = {"max_size": 11, "max_repeats": 1, "training_timeout": 0}
@@ -376,7 +376,6 @@ def benchmark_solver(harness):
     for has_walls in False, True:
         compare_policy_values(harness, harness.limit_size(100), has_walls)
     compare_random_mdp_with_baseline(harness, harness.limit_size(1000))
-    # The slow rows get one round: the release needs tens of seconds on some.
     for state_count, gamma, termination_probability, rounds in [
         (1000, 0.99, 0, 3),
         (1000, 0.999, 0, 1),
@@ -479,6 +478,27 @@ def benchmark_mdp_shapes(harness):
             timings = time_mdp_call_interleaved(harness, rounds, table, function_name, **options)
             label = f"{function_name}, {shape}, {len(table):,} states, vs release"
             print_speedup(label, *(timing.call_seconds for timing in timings))
+
+
+def benchmark_optimality_report(harness):
+    """Time of check_optimality divided by is_optimal's, so lower is better.
+
+    Both get the same policy, with a random action in each cell of a grid with slip 0.2 and no
+    walls. The times exclude building the world. The largest grid takes several minutes.
+    """
+    rng = random.Random(0)
+    for size, rounds in (60, 5), (190, 1), (316, 1):
+        size = harness.limit_size(size)
+        world = gridrl.GridWorld(size, slip=0.2)
+        policy = {cell: rng.choice(world.actions) for cell in world.states()}
+        report_seconds, verdict_seconds = harness.time_interleaved(
+            partial(gridrl.check_optimality, world, policy),
+            partial(gridrl.is_optimal, world, policy),
+            rounds=rounds,
+        )
+        label = f"check_optimality, {size}x{size}, time / is_optimal's time"
+        detail = f"{format_duration(report_seconds)} vs {format_duration(verdict_seconds)}"
+        print_result(label, f"{report_seconds / verdict_seconds:.2f}x", detail)
 
 
 def time_mdp_call_interleaved(harness, rounds, table, function_name, **options):
@@ -634,6 +654,7 @@ PARTS = {
         benchmark_q_table_validation,
         benchmark_solver,
         benchmark_mdp_shapes,
+        benchmark_optimality_report,
         benchmark_command_line,
         benchmark_features,
     )
