@@ -1025,7 +1025,7 @@ _PRINTED_ACTION_COUNT = 5
 _PRINTED_VALUE_COUNT = 8
 _MAX_OCCUPANCY_GAMMA = 1 - 1e-9  # It keeps the occupancy of a loop finite.
 _OCCUPANCY_BATCH_SWEEPS = 20
-_OCCUPANCY_BATCH_LIMIT = 50
+_OCCUPANCY_BATCH_LIMIT = 150
 _OCCUPANCY_ELIMINATION_BATCH = 4  # Densely connected states, which fill in, converge before it.
 
 
@@ -1180,9 +1180,9 @@ def _compute_occupancy(process: _RewardProcess, gamma: float) -> dict[State, flo
     gamma = min(gamma, _MAX_OCCUPANCY_GAMMA)
     equations = _build_occupancy_equations(process, gamma)
     occupancy = [0.0] * (len(equations) + 1)  # The last is at _TERMINAL_INDEX.
-    # Elimination's budget follows the sweeps that it would replace, which grow with the horizon.
-    horizon = min(1 / (1 - gamma), _OCCUPANCY_BATCH_LIMIT * _OCCUPANCY_BATCH_SWEEPS)
-    budget = _ELIMINATION_COST_RATIO * horizon * len(equations)
+    # Elimination's budget follows the sweeps that it would replace, a few per step of the horizon.
+    sweep_count = min(2 / (1 - gamma), _OCCUPANCY_BATCH_LIMIT * _OCCUPANCY_BATCH_SWEEPS)
+    budget = sweep_count * len(equations)
     min_change = _VALUE_TOLERANCE * (1 - gamma)  # Below it, a rarely visited state has converged.
     is_close = partial(math.isclose, rel_tol=_VALUE_TOLERANCE, abs_tol=min_change)
     for batch_index in range(_OCCUPANCY_BATCH_LIMIT):
@@ -1310,7 +1310,8 @@ class _TrainingPlan:
     alternate, each round of two attempts twice as long as the last and with a lower alpha:
 
     low-epsilon   uses optimistic initialization, so that every action that might be better is
-                  tried. It suits SARSA beside a hazard, and includes the first attempt.
+                  tried. It suits SARSA beside a hazard, and includes the first attempt. In a
+                  deterministic world it is greedy and never resumes, as multi-step rules need.
     high-epsilon  suits Q-learning. It initializes with 0, since optimistic values never decrease
                   where steps have zero cost.
     """
@@ -1320,6 +1321,9 @@ class _TrainingPlan:
     ) -> None:
         self.world = world
         self.user_settings = user_settings
+        # With the user's own rates, an attempt may be too slow to finish unless it resumes.
+        has_user_rates = user_settings.get("epsilon") or "alpha" in user_settings
+        self.uses_deterministic_rates = world.is_deterministic and not has_user_rates
         optimal_values = [*row.values() for row in optimal_Q.values()]
         self.optimistic_q_value = max(value for value in [0.0, *optimal_values] if value < inf)
 
@@ -1354,19 +1358,23 @@ class _TrainingPlan:
             return self.first_attempt_episodes
         return self.base_attempt_episodes << (attempt.attempt_index // 2)  # doubled in each round
 
+    def is_fresh_and_greedy(self, attempt: _Attempt) -> bool:
+        is_low_epsilon = attempt.attempt_index % 2 == 0
+        return attempt.attempt_index == 0 or (is_low_epsilon and self.uses_deterministic_rates)
+
     def build_attempt_settings(self, attempt: _Attempt, episodes: int) -> _LearnerSettings:
         """Return the learner's settings for an attempt. The user's override the defaults."""
-        is_first = attempt.attempt_index == 0
+        is_greedy = self.is_fresh_and_greedy(attempt)
         round_index, is_high_epsilon = divmod(attempt.attempt_index, 2)
         initial_alpha = _INITIAL_ALPHA * _ALPHA_DECAY**round_index
         initial_epsilon = _HIGH_EPSILON if is_high_epsilon else _LOW_EPSILON
         settings: _LearnerSettings = {
             "alpha": _make_inverse_time_schedule(initial_alpha, episodes),
-            "epsilon": 0.0 if is_first else _make_linear_schedule(initial_epsilon, episodes),
+            "epsilon": 0.0 if is_greedy else _make_linear_schedule(initial_epsilon, episodes),
             "initial": 0.0 if is_high_epsilon else self.optimistic_q_value,
             "max_steps": self.max_steps,
         }
-        if is_first and self.world.is_deterministic and not self.user_settings.get("epsilon"):
+        if attempt.attempt_index == 0 and self.uses_deterministic_rates:
             settings["alpha"] = _DETERMINISTIC_ALPHA
         seed = _validate_seed(self.user_settings.get("seed"))
         if seed is not None:
@@ -1399,9 +1407,10 @@ class _Trainer:
         for attempt in _iter_attempts(user_Q):
             episodes = self.plan.compute_attempt_episodes(attempt)
             initial_Q = attempt.warm_start_Q
-            if attempt.attempt_index >= 2:  # Each mode resumes from its own last table.
+            if attempt.attempt_index >= 2:
                 same_mode_Q, other_mode_Q = failed_tables[-2:]
-                initial_Q = _fill_rows_with_max(same_mode_Q) or None
+                if not self.plan.is_fresh_and_greedy(attempt):  # Resume the mode's own last table.
+                    initial_Q = _fill_rows_with_max(same_mode_Q) or None
                 if self._evaluate_table(same_mode_Q) < self._evaluate_table(other_mode_Q):
                     episodes //= _WORSE_MODE_DIVISOR
             if remaining_episodes < _LAST_ATTEMPT_FACTOR * episodes:

@@ -1936,6 +1936,17 @@ def test_train_until_optimal_alternates_modes_after_greedy_first_attempt():
     assert [attempt.Q for attempt in attempts[1:5]] == [None, *resumed_tables]
 
 
+def test_train_until_optimal_starts_low_epsilon_attempts_afresh_in_deterministic_world():
+    first, _, third, fourth, fifth, *_ = record_attempts(make_grid("S.G"), episodes=10_000)
+    for attempt in first, third, fifth:
+        assert (attempt.Q, attempt.epsilon, attempt.initial) == (None, 0, 10)
+    assert first.alpha > third.alpha(0) == fourth.alpha(0) > fifth.alpha(0)
+    assert fourth.Q is not None
+    for rates in {"alpha": 0.01}, {"epsilon": 0.1}:
+        _, _, third, *_ = record_attempts(make_grid("S.G"), episodes=10_000, **rates)
+        assert third.Q is not None
+
+
 def test_train_until_optimal_gives_fewer_episodes_to_mode_with_lower_return():
     episode_counts = []
 
@@ -3217,7 +3228,7 @@ def test_train_until_optimal_accepts_learner_returning_array_of_correct_shape():
         received_tables.append(Q)
         return returned_tables.pop(0), [0] * episodes
 
-    Q, _ = train_until_optimal(stub_learner, ChainWorld())
+    Q, _ = train_until_optimal(stub_learner, ChainWorld(), epsilon=0.1)
     assert Q == CHAIN_Q
     assert received_tables == [None, None, {state: {0: 5, 1: 5, 2: 5} for state in range(4)}]
     with pytest.raises(ValueError, match=r"shape \(3, 3\)"):
@@ -3819,6 +3830,17 @@ def test_readme_python_examples_pass():
     results = doctest.DocTestRunner().run(examples)
     assert results.attempted > 0
     assert results.failed == 0
+
+
+@pytest.mark.parametrize("name", WORLDS)
+def test_readme_learner_reaches_optimum_on_preset(name):
+    examples = doctest.DocTestParser().get_examples("\n".join(read_readme_blocks("pycon")))
+    [definition] = [example.source for example in examples if "def sarsa_lambda" in example.source]
+    namespace = {"Run": Run}
+    exec(definition, namespace)
+    world = WORLDS[name]()
+    Q, _ = train_until_optimal(namespace["sarsa_lambda"], world, seed=0)
+    assert is_optimal(world, Q)
 
 
 def test_readme_commands_match_documented_output(tmp_path, monkeypatch):
