@@ -575,7 +575,8 @@ class GridWorld(World):
     def from_image(cls, image: Any, size: int | tuple[int, int], **options: Any) -> Self:
         """Parse a Pillow image by the center pixel of each cell: dark is wall, and red is goal.
 
-        size is the side length or (rows, columns). Each wall must be at least one cell thick. The
+        The image must be cropped to the map, and size is its side length or (rows, columns). A wall
+        must be at least one cell thick; a thinner line across the whole image is ignored. The
         options are GridWorld's: start defaults to the top left, and goal= overrides the red cells.
         """
         return cls(size, **_merge_map_options(_parse_image(image, size), options))
@@ -3083,8 +3084,11 @@ def _format_marker_hint(parsed_map: _ParsedMap, kind: str) -> str:
 
 
 type _Pixel = tuple[int, int]  # x, y
+type _Color = tuple[int, int, int, int]  # red, green, blue, opacity
 _EXIF_ORIENTATION_TAG = 0x0112
 _SQUARE_CELL_TOLERANCE = 0.05
+_DARK_LUMA = 128  # of 255
+_MAX_LINE_CONTRAST = 96  # Resizing and compression vary a ruled line's luma by less than this.
 
 
 def _parse_image(image: Any, size: int | _Shape) -> _ParsedMap:
@@ -3126,52 +3130,54 @@ def _has_square_cells(image: Any, shape: _Shape) -> bool:
 
 
 def _check_no_thin_walls(pixels: Any, xs: list[int], ys: list[int], cells: list[Cell]) -> None:
-    """Reject lines between some adjacent floor cells. Lines between all are a ruled grid."""
+    """Reject a boundary between two rows or columns that is dark in part, unlike a ruled line."""
     centers = {(row, column): (xs[column], ys[row]) for row, column in cells}
-    pairs = [
-        ((row, column), neighbor)
-        for row, column in cells
-        for neighbor in ((row, column + 1), (row + 1, column))
-        if neighbor in centers
-    ]
     max_offset = 2 * min(xs[0], ys[0]) // 3  # a third of a cell
-    separated_pairs = [
-        (cell, neighbor)
-        for cell, neighbor in pairs
-        if _has_line_between(pixels, centers[cell], centers[neighbor], max_offset)
-    ]
-    if 0 < len(separated_pairs) < len(pairs):
-        cell, neighbor = separated_pairs[0]
-        raise ValueError(
-            f"the image has a wall thinner than a cell, between {cell} and {neighbor}: pass a "
-            f"larger size than {len(ys), len(xs)}, so that a cell is no wider than a wall"
-        )
+    crossings_by_boundary = defaultdict(list)
+    for (row, column), center in centers.items():
+        neighbors = {("row", row): (row + 1, column), ("column", column): (row, column + 1)}
+        for boundary, neighbor in neighbors.items():
+            if neighbor in centers:
+                luma = _measure_line_luma(pixels, center, centers[neighbor], max_offset)
+                crossings_by_boundary[boundary].append((luma, (row, column), neighbor))
+    for crossings in crossings_by_boundary.values():
+        min_luma, cell, neighbor = min(crossings)
+        max_luma, _, _ = max(crossings)
+        if min_luma < _DARK_LUMA and max_luma - min_luma > _MAX_LINE_CONTRAST:
+            raise ValueError(
+                f"the image has a dark line thinner than a cell, between {cell} and {neighbor}: "
+                f"crop any margin or, for thin walls, pass a larger size than {len(ys), len(xs)}"
+            )
 
 
-def _has_line_between(pixels: Any, center: _Pixel, next_center: _Pixel, max_offset: int) -> bool:
-    """Return True if three parallel segments each cross a dark pixel. Text rarely does so."""
+def _measure_line_luma(pixels: Any, center: _Pixel, next_center: _Pixel, max_offset: int) -> float:
+    """Return the lowest luma that three parallel segments all cross. Text rarely meets them all."""
     x, y = center
     next_x, next_y = next_center
+    min_lumas = []
     for offset in 0, -max_offset, max_offset:
         if y == next_y:
             segment = product(range(x, next_x), [y + offset])
         else:
             segment = product([x + offset], range(y, next_y))
-        if "wall" not in map(_classify_pixel, map(pixels.__getitem__, segment)):
-            return False
-    return True
+        min_lumas.append(min(map(_compute_luma, map(pixels.__getitem__, segment))))
+    return max(min_lumas)
 
 
 @lru_cache
-def _classify_pixel(color: tuple[int, int, int, int]) -> str:
+def _classify_pixel(color: _Color) -> str:
     red, green, blue, opacity = color
-    if opacity < 128:
-        return "floor"
     is_brown = 3 * (green - blue) >= red - blue
-    if red > max(100, 2 * green, 2 * blue) and not is_brown:
+    if opacity >= 128 and red > max(100, 2 * green, 2 * blue) and not is_brown:
         return "goal"
-    luma = 0.299 * red + 0.587 * green + 0.114 * blue
-    return "wall" if luma < 128 else "floor"
+    return "wall" if _compute_luma(color) < _DARK_LUMA else "floor"
+
+
+@lru_cache
+def _compute_luma(color: _Color) -> float:
+    """Return the brightness, from 0 to 255. A transparent pixel is white."""
+    red, green, blue, opacity = color
+    return 0.299 * red + 0.587 * green + 0.114 * blue if opacity >= 128 else 255
 
 
 # ==== Q-table input ===============================================================================
@@ -3206,7 +3212,11 @@ def _coerce_table_to_score(world: World, value: Any) -> Table:
     """Also reject keys in another indexing scheme, which would be scored as unvisited states."""
     Q = _coerce_q_or_policy(world, value)
     unknown_states, missing_states = _find_state_mismatch(world, Q)
-    if unknown_states:
+    # A full table indexed from 1 lacks only state 0, which may be unreachable, as in Taxi.
+    if unknown_states and Q.keys() != set(range(1, len(world.states()) + 1)):
+        reachable_states = _induce_reward_process(world, {}, epsilon=1).model
+        missing_states = [state for state in missing_states if state in reachable_states]
+    if unknown_states and missing_states:
         raise ValueError(
             f"Q has state {unknown_states[0]!r}, which env cannot have, and lacks state "
             f"{missing_states[0]!r}; indices start at 0, and a grid's states are (row, column)"

@@ -3093,6 +3093,10 @@ def test_scoring_accepts_padding_and_rows_on_walls_and_terminal_states():
     assert is_optimal(world, {0: 0, "terminal": 0})
 
 
+def test_scoring_accepts_impossible_state_if_only_unreachable_states_are_missing():
+    assert is_optimal(make_grid("SG#."), {(0, 0): "right", None: "up"})
+
+
 @pytest.mark.parametrize("train", TRAINING_FUNCTIONS)
 def test_scoring_accepts_table_resumed_from_world_of_another_shape(train):
     world = make_grid("S.G#.")  # The last cell is never visited.

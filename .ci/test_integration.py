@@ -484,6 +484,23 @@ def test_is_optimal_rejects_misindexed_lake_tables(lake, optimal_array):
         is_optimal(lake, dict(enumerate(optimal_array, 1)))
 
 
+@pytest.mark.parametrize("terminal_state", [None, "terminal", 16])
+def test_scoring_accepts_trained_lake_table_with_row_for_terminal_state(lake, terminal_state):
+    Q, _ = train_until_optimal(q_learning, lake, seed=0)
+    padded_Q = Q | {terminal_state: dict.fromkeys(range(4), 0.0)}
+    for function in check_optimality, evaluate, policy_values:
+        assert function(lake, padded_Q) == function(lake, Q)
+
+
+def test_is_optimal_rejects_taxi_table_indexed_from_1():
+    """Taxi's state 0 is unreachable, so a full table from 1 lacks no reachable state."""
+    world = convert_to_mdp(gymnasium.make("Taxi-v4"))
+    for Q in value_iteration(world), train_until_optimal(q_learning, world, seed=0)[0]:
+        assert is_optimal(world, Q | {500: Q[1]})
+        with pytest.raises(ValueError, match="has state 500, .* indices start at 0"):
+            is_optimal(world, {state + 1: row for state, row in Q.items()})
+
+
 def test_check_optimality_reports_nontermination_on_undiscounted_lake(lake):
     report = check_optimality(lake, greedy_policy(value_iteration(lake, 1)) | {0: 3}, gamma=1)
     assert report.reason.endswith("does not terminate from state 0")
@@ -607,6 +624,40 @@ def test_from_image_accepts_ruled_grid_and_labels():
     label = (13, 7, 14, 13)
     for boxes in vertical_lines + horizontal_lines, [label]:
         assert GridWorld.from_image(draw_lines(*boxes), 3).terrain == {(2, 2): "goal"}
+
+
+def draw_ruled_grid(line_color):
+    """Return a white image of 10 by 10 cells of 20 pixels, with ruled lines and a red last cell."""
+    image = Image.new("RGB", (200, 200), "white")
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((180, 180, 199, 199), "red")
+    for offset in range(0, 200, 20):
+        draw.line((offset, 0, offset, 199), line_color)
+        draw.line((0, offset, 199, offset), line_color)
+    return image
+
+
+@pytest.mark.parametrize("line_color", ["black", "dimgray", "gray"])
+@pytest.mark.parametrize("image_format", ["PNG", "JPEG"])
+def test_from_image_distinguishes_ruled_lines_from_thin_wall(line_color, image_format):
+    def save_and_parse(image, side_length):
+        file = io.BytesIO()
+        image.resize((side_length, side_length)).save(file, image_format)
+        return GridWorld.from_image(Image.open(file), 10)
+
+    for side_length in 137, 168, 200, 333:
+        assert save_and_parse(draw_ruled_grid(line_color), side_length).terrain == {(9, 9): "goal"}
+        maze = draw_ruled_grid("silver")
+        ImageDraw.Draw(maze).rectangle((99, 0, 101, 159), "black")
+        with pytest.raises(ValueError, match=r"thinner than a cell, between \(\d, 4\)"):
+            save_and_parse(maze, side_length)
+
+
+def test_from_image_names_margin_with_valid_hint():
+    image = ImageOps.expand(draw_ruled_grid("black"), 30, "white")
+    with pytest.raises(ValueError, match="crop any margin"):
+        GridWorld.from_image(image, 10)
+    assert GridWorld.from_image(ImageOps.crop(image, 30), 10).terrain == {(9, 9): "goal"}
 
 
 def test_from_image_rejects_size_as_width_and_height():
