@@ -123,7 +123,7 @@ def q_learning(
     max_steps   the step count at which an episode is truncated
     initial     the initial Q-value; a high one (optimistic initialization) drives exploration
     Q           a Q-table to resume from; it is copied, without its illegal actions
-    on_episode  called with Q and rewards after each episode; a true result stops training
+    on_episode  called with Q and rewards after each episode; it returns True to stop training
 
     An env may also define legal_actions(state) if its actions depend on the state, seed(n) if it is
     stochastic, and an attribute `truncated` that is true when `done` means truncation.
@@ -214,10 +214,10 @@ class Run:
         self.gamma = _resolve_gamma(env, gamma)
         self.max_steps = _validate_int("max_steps", max_steps, 1)
         self._initial_q_value = _validate_float("initial", initial)
-        self._on_episode = _validate_callback(on_episode)
         self.random = Random(_validate_seed(seed))
         self._sample_uniform = self.random.random  # from 0 to 1
         self.env = _wrap_env(env)
+        self._on_episode = _wrap_callback(on_episode, self.env)
         self.Q: Table = {}
         self.rewards: list[float] = []
         if seed is not None:
@@ -228,15 +228,11 @@ class Run:
             self.row(state).update({action: _validate_float(name, row[action]) for action in row})
 
     def episodes(self) -> Iterator[tuple[float, float]]:
-        """Yield alpha and epsilon for each episode. Stop early if on_episode returns true."""
-        for episode_count, rates in enumerate(self._rates_by_episode, 1):
+        """Yield alpha and epsilon for each episode. Stop early if on_episode returns True."""
+        for rates in self._rates_by_episode:
             yield rates
-            if self._on_episode:
-                if self._on_episode(self.Q, self.rewards):
-                    break
-                # on_episode may modify the world. Checking is slow, so do it only at powers of 2.
-                if episode_count.bit_count() == 1 and _may_modify_world(self._on_episode):
-                    self.env.check_world_unchanged()
+            if self._on_episode and self._on_episode(self.Q, self.rewards):
+                break
         self.env.check_world_unchanged()
 
     def row(self, state: State) -> Row:
@@ -587,8 +583,8 @@ class GridWorld(World):
 
 def greedy_policy(Q: TableLike) -> Policy:
     """Return the highest-valued action in each state. The first action wins a tie."""
-    Q = _coerce_q_or_policy(None, Q)
     _check_table_not_flat(Q)
+    Q = _coerce_q_or_policy(None, Q)
     return {state: _get_argmax_action(row) for state in Q if (row := _get_action_values(Q, state))}
 
 
@@ -1394,7 +1390,7 @@ class _Trainer:
         self.plan = plan
         self.check = check
         self.env = plan.world.source
-        self.on_episode = _validate_callback(plan.user_settings.get("on_episode"))
+        self.on_episode = _wrap_callback(plan.user_settings.get("on_episode"))
         self.rewards: list[float] = []  # of all attempts
         self.next_check_episode = plan.check_interval  # within the current attempt
         self.stopped = False
@@ -1429,7 +1425,10 @@ class _Trainer:
     def _run_learner(self, settings: _LearnerSettings, initial_Q: Table | None) -> Table:
         self.next_check_episode = self.plan.check_interval
         earlier_episodes = len(self.rewards)
-        settings = settings | {"Q": initial_Q, "on_episode": self._record_episode}
+        on_episode = self._record_episode
+        if not self.on_episode:
+            on_episode = _TrustedCallback(on_episode)
+        settings = settings | {"Q": initial_Q, "on_episode": on_episode}
         Q, attempt_returns = self.learner(self.env, **settings)
         self.rewards[earlier_episodes:] = attempt_returns  # A learner may not call on_episode.
         return Q
@@ -1451,12 +1450,6 @@ class _Trainer:
     def _evaluate_table(self, Q: Table) -> float:
         process = _induce_reward_process(self.plan.world, Q)
         return _compute_expected_return(process, self.check.gamma)
-
-
-def _may_modify_world(on_episode: EpisodeCallback) -> bool:
-    """Return True if a callback runs any of the user's code. The trainer's own may run none."""
-    trainer = getattr(on_episode, "__self__", None)
-    return not isinstance(trainer, _Trainer) or trainer.on_episode is not None
 
 
 def _iter_attempts(user_Q: Table) -> Iterator[_Attempt]:
@@ -1658,6 +1651,27 @@ def _wrap_env(env: Any) -> _CachingSimulator | _EnvAdapter:
     return _CachingSimulator(env) if _has_transition_model(env) else _EnvAdapter(env)
 
 
+class _TrustedCallback(partial[bool]):
+    """An on_episode that runs none of the user's code, so it needs no checks."""
+
+
+def _wrap_callback(
+    on_episode: EpisodeCallback | None, env: _CachingSimulator | _EnvAdapter | None = None
+) -> EpisodeCallback | None:
+    """Return on_episode with checks that its result is a bool, and that it leaves env unchanged."""
+    if on_episode is None or isinstance(on_episode, _TrustedCallback):
+        return on_episode
+    _check_type("on_episode", on_episode, Callable, "a function of Q and rewards, or None")
+
+    def call_with_checks(Q: Table, rewards: list[float]) -> bool:
+        should_stop = _validate_bool("the result of on_episode", on_episode(Q, rewards))
+        if env and len(rewards).bit_count() == 1:  # The check is slow, so do it at powers of 2.
+            env.check_world_unchanged()
+        return should_stop
+
+    return call_with_checks
+
+
 class _ObservedEnv:
     """An env whose states cannot be listed, so a table's keys are compared with an observation."""
 
@@ -1697,11 +1711,17 @@ class _EnvAdapter(_ObservedEnv):
     @cached_property
     def _example_observation(self) -> State:
         """The first start state. reset returns it next, so the env is not reset an extra time."""
-        self.pending_starts.append(self.env.reset())
+        self.pending_starts.append(self.reset())
         return _convert_to_builtin(*self.pending_starts)
 
     def reset(self) -> State:
-        return self.pending_starts.pop() if self.pending_starts else self.env.reset()
+        state = self.pending_starts.pop() if self.pending_starts else self.env.reset()
+        if not _is_hashable(state):
+            raise TypeError(
+                f"env's states must be hashable, such as tuples, got {reprlib.repr(state)} from "
+                "reset; a Gymnasium env needs from_gymnasium(env)"
+            )
+        return state
 
     def step(self, action: Action) -> Step:
         try:
@@ -3196,7 +3216,7 @@ def _coerce_q_or_policy(env: Any, value: Any) -> Table:
     if not isinstance(Q, Mapping):
         cause = f"Q must be a Q-table, as from `Q, rewards = ...`, got {_format_table_preview(Q)}"
         if hasattr(Q, "to_numpy"):
-            cause = "Q is a DataFrame: pass its to_numpy() or, to keep its labels, to_dict('index')"
+            cause = "Q is a DataFrame: pass its sort_index().to_numpy(), or to_dict('index')"
         _raise_table_error(env, cause, TypeError)
     try:
         _get_action_values(Q, next(iter(Q), None))  # The first row reveals a table of strings.
@@ -3354,8 +3374,8 @@ def _require_shared_state(env: Any, value: Any, Q: Table) -> State:
         if not row or not row.keys().isdisjoint(_get_legal_actions(env, state)):
             return state
         cause = "Q shares no action with env"
-    preview = _format_table_preview(value)
-    _raise_table_error(env, f"{cause}, got {preview}{_suggest_transpose(env, Q)}")
+    cause += f", got {_format_table_preview(value)}{_suggest_transpose(env, Q)}"
+    _raise_table_error(env, cause, suggest_arrays=not hasattr(value, "keys"))
 
 
 def _iter_shared_states(env: Any, Q: Table) -> Iterator[State]:
@@ -3415,17 +3435,13 @@ def _has_actions_as_keys(env: Any, Q: Table) -> bool:
     return Q.keys() == set(_get_declared_actions(env))
 
 
-def _check_table_not_flat(Q: Table) -> None:
-    """Reject {(state, action): value}, which without an env to compare would read as a policy."""
-    for key, entry in Q.items():
-        if type(entry) is dict:  # This skips the slower tests for a nested table.
-            return
-        if _is_float(entry) and isinstance(key, tuple) and len(key) == 2:
-            state, action = key
-            raise ValueError(
-                f"Q must be nested, as in {{{state!r}: {{{action!r}: {entry}}}}}, "
-                f"got the flat entry {key!r}: {entry}"
-            )
+def _check_table_not_flat(value: Any) -> None:
+    """Reject a dict of floats, such as {(state, action): value}. It would read as a policy."""
+    Q = _convert_array_to_dict(value)
+    entries = Q.values() if isinstance(Q, Mapping) and hasattr(value, "keys") else ()
+    if all(isinstance(entry, Real) for entry in entries) and any(map(_is_float, entries)):
+        expected = "nested, as in {state: {action: value}}"
+        raise ValueError(f"Q must be {expected}, got the flat {_format_table_preview(value)}")
 
 
 def _check_array_shape(env: Any, shape: tuple[int, ...]) -> None:
@@ -3474,7 +3490,9 @@ def _is_valid_axis_length(length: int, axis: _AxisSpec) -> bool:
     return covers_required and (last_index in axis.required or last_index in axis.optional)
 
 
-def _raise_table_error(env: Any, cause: str, error_type: type[Exception] = ValueError) -> NoReturn:
+def _raise_table_error(
+    env: Any, cause: str, error_type: type[Exception] = ValueError, *, suggest_arrays: bool = True
+) -> NoReturn:
     """Raise an error with the cause, and with the forms of table that would fit env."""
     states = []
     actions = _get_declared_actions(env)
@@ -3485,8 +3503,8 @@ def _raise_table_error(env: Any, cause: str, error_type: type[Exception] = Value
         states = [*env._observation_range[:1]] or [env._example_observation]
     example_state = next(map(repr, states), "state")
     example_action = next(map(repr, actions), "action")
-    forms = [f"a dict such as {{{example_state}: {{{example_action}: ...}}}}"]
-    if all(map(_is_index, states)):
+    forms = [f"rows nested in a dict such as {{{example_state}: {{{example_action}: ...}}}}"]
+    if suggest_arrays and all(map(_is_index, states)):
         state_axis, action_axis = _get_axis_specs(env)
         row_count = _format_axis_length(state_axis, placeholder="states")
         column_count = _format_axis_length(action_axis, placeholder="actions")
@@ -3647,12 +3665,6 @@ def _validate_seed(seed: Any) -> int | None:
     return None if seed is None else _convert_argument("seed", seed, index, "an integer or None")
 
 
-def _validate_callback(on_episode: Any) -> EpisodeCallback | None:
-    if on_episode is not None:
-        _check_type("on_episode", on_episode, Callable, "a function of Q and rewards, or None")
-    return cast(EpisodeCallback | None, on_episode)
-
-
 def _check_type(name: str, value: Any, expected_type: Any, description: str) -> None:
     if not isinstance(value, expected_type):
         raise TypeError(f"{name} must be {description}, got {reprlib.repr(value)}")
@@ -3729,8 +3741,9 @@ def _convert_to_builtin(value: Any) -> Any:
 
 def _reject_continuous_observation(observation: Any) -> NoReturn:
     raise TypeError(
-        f"observations must be discrete, got {reprlib.repr(observation)}; round them to integers "
-        "with gymnasium.wrappers.TransformObservation or, if bounded, use DiscretizeObservation"
+        f"observations must be discrete, got {reprlib.repr(observation)}; give them an integer "
+        "type, as with gymnasium.wrappers.TransformObservation(env, lambda x: numpy.round(x)"
+        ".astype(int), None) or, if bounded, use DiscretizeObservation"
     )
 
 
@@ -3856,10 +3869,9 @@ def format_curves(
     The default window is a tenth of the shortest curve.
     """
     _check_type("curves", curves, Mapping, "a dict {name: rewards}")
-    for name, rewards in curves.items():
-        _check_type(f"curves[{name!r}]", rewards, Collection, "a list of episode returns")
+    curves = {name: _validate_curve(f"curves[{name!r}]", curves[name]) for name in curves}
     width = _validate_int("width", width, 1)
-    lengths = [len(rewards) for rewards in curves.values() if len(rewards)]
+    lengths = [len(rewards) for rewards in curves.values() if rewards]
     if not lengths:
         return "No episodes to chart."
     if window is None:
@@ -3877,13 +3889,21 @@ def format_curves(
     if len(legend) > 1:
         legend.append("@ overlap")
     lines = [
-        f"Reward per episode, as a moving average of {window}",
+        f"Return per episode, as a moving average of {window}",
         *_plot_series(series, plot_width),
         " " * 11 + "+" + "-" * plot_width,
         " " * 12 + f"{window:<7}{'episode':^{plot_width - 14}}{episodes:>7}",
         " " * 12 + "   ".join(legend),
     ]
     return "\n".join(lines)
+
+
+def _validate_curve(name: str, rewards: Any) -> list[float]:
+    returns = rewards.tolist() if hasattr(rewards, "tolist") else rewards
+    _check_type(name, returns, Sequence, "a list of episode returns")
+    if not math.isfinite(total := _convert_argument(name, returns, sum, "a list of numbers")):
+        raise ValueError(f"{name} must have finite returns, got a sum of {total}")
+    return list(returns)
 
 
 def _plot_series(series: list[list[float]], plot_width: int) -> list[str]:

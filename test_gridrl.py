@@ -19,7 +19,7 @@ import subprocess
 import sys
 import weakref
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
@@ -2212,6 +2212,23 @@ def test_q_learning_rejects_malformed_step(step, message):
         q_learning(ScriptedEnv(step))
 
 
+@pytest.mark.parametrize("function", [q_learning, rollout])
+@pytest.mark.parametrize("Q", [{}, {(0, 0): {"a": 1.0}}])
+@pytest.mark.parametrize("start", [[0, 0], array("b", [0, 0]), (0, {"prob": 1})])
+def test_env_start_state_must_be_hashable(function, Q, start):
+    env = SimpleNamespace(actions="a", reset=lambda: start, step=lambda action: (0, 1, True))
+    with pytest.raises(TypeError, match="hashable, such as tuples, got .* from_gymnasium"):
+        function(env, Q=Q)
+
+
+@pytest.mark.parametrize("train", TRAINING_FUNCTIONS)
+def test_learner_rejects_on_episode_result_that_is_not_bool(train):
+    file = io.StringIO()
+    with pytest.raises(ValueError, match="result of on_episode must be True or False, got 3"):
+        train(GridWorld(), on_episode=lambda Q, rewards: file.write("log"))
+    assert len(train(GridWorld(), on_episode=lambda Q, rewards: 1)[1]) == 1
+
+
 @pytest.mark.parametrize("reward, done", [(True, True), (1, 1), (True, 1.0)])
 def test_q_learning_accepts_bool_reward_and_integer_done(reward, done):
     env = ScriptedEnv(("s0", False, 0), ("s0", 0, None), ("terminal", reward, done))
@@ -3010,7 +3027,7 @@ def test_consumers_reject_dict_with_no_shared_state(Q):
         ([[[0] * 4] * 4] * 4, ValueError, r"has shape \(4, 4, 4\)"),
         ({((0, 0), "up"): 1.0}, ValueError, "shares no state"),
         ([0.5] * 16, ValueError, "shares no state"),
-        (SimpleNamespace(to_numpy=None), TypeError, r"to_numpy\(\)"),
+        (SimpleNamespace(to_numpy=None), TypeError, r"sort_index\(\)\.to_numpy\(\)"),
     ],
 )
 def test_consumers_report_expected_table_format_for_grid(function, Q, error_type, message):
@@ -3120,10 +3137,20 @@ def test_learner_resets_plain_env_once_per_episode_when_resuming():
     assert Q == {9: {"a": 0}, 0: {"a": 1}, 1: {"a": 1}, 2: {"a": 1}}
 
 
-def test_greedy_policy_rejects_flat_table():
-    with pytest.raises(ValueError, match=re.escape("nested, as in {(0, 0): {'up': 1.0}}")):
-        greedy_policy({((0, 0), "up"): 1.0, ((0, 0), "down"): 2.0})
-    assert greedy_policy({(0, 0): 1, (0, 1): "up"}) == {(0, 0): 1, (0, 1): "up"}
+@pytest.mark.parametrize("keys", [[((0, 0), "up"), ((0, 0), "down")], [(0, 0, "up")], ["s0", "s1"]])
+def test_greedy_policy_rejects_dict_of_floats(keys):
+    with pytest.raises(ValueError, match=re.escape("nested, as in {state: {action: value}}")):
+        greedy_policy(dict(zip(keys, [0.5, 2])))
+    for policy in dict(zip(keys, [1, 2])), dict(zip(keys, [1, "up"])):
+        assert greedy_policy(policy) == policy
+
+
+@pytest.mark.parametrize("function", SCORING_FUNCTIONS)
+@pytest.mark.parametrize("world", [CHAIN_MDP, GridWorld()])
+def test_scoring_advises_nesting_flat_table(function, world):
+    with pytest.raises(ValueError, match="expected rows nested in a dict") as exc_info:
+        function(world, flatten_q_table(value_iteration(world)))
+    assert "ravel" not in str(exc_info.value)
 
 
 def test_is_optimal_mentions_states_method_for_too_long_array():
@@ -3474,6 +3501,22 @@ def test_format_curves_plots_moving_averages():
     assert plot_rows[-1].split() == ["0", "|" + "o" * 68]
     assert axis_labels.split() == ["2", "episode", "100"]
     assert "* up   o flat\\x1b" in legend
+
+
+@pytest.mark.parametrize("convert", [deque, tuple, partial(array, "d")])
+def test_format_curves_accepts_any_sequence(convert):
+    chart = format_curves({"a": convert(range(30))})
+    assert chart == format_curves({"a": list(range(30))})
+    assert chart.startswith("Return per episode")
+
+
+@pytest.mark.parametrize(
+    "rewards, error_type",
+    [([1, nan], ValueError), ([-inf], ValueError), (["1"], TypeError), ({0: 1.0}, TypeError)],
+)
+def test_format_curves_names_invalid_curve(rewards, error_type):
+    with pytest.raises(error_type, match=r"curves\['b'\] must"):
+        format_curves({"a": [1, 2], "b": rewards})
 
 
 @given(curves=st.lists(st.lists(st.integers(-(10**6), 10**6), max_size=80), max_size=3))

@@ -342,6 +342,23 @@ def test_from_gymnasium_errors_name_the_required_wrapper():
         assert is_literal(Q)
 
 
+def test_from_gymnasium_accepts_observations_converted_as_error_advises():
+    env = gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), numpy.round, None)
+    with pytest.raises(TypeError, match="integer type") as exc_info:
+        from_gymnasium(env)
+    [advice] = re.findall(r"gymnasium\.wrappers.*None\)", str(exc_info.value))
+    Q, _ = q_learning(from_gymnasium(eval(advice)), 5)
+    assert is_literal(Q)
+
+
+def test_q_learning_names_wrapper_for_gymnasium_env_with_actions_attribute():
+    env = DictObservationEnv()
+    env.actions = range(2)
+    with pytest.raises(TypeError, match="hashable.* needs from_gymnasium"):
+        q_learning(env)
+    assert q_learning(from_gymnasium(env), 1)
+
+
 @pytest.mark.parametrize("scalar_type", [float, numpy.float32, numpy.array])
 def test_from_gymnasium_rejects_continuous_scalar_observations(scalar_type):
     def make_env(transform, space):
@@ -472,6 +489,15 @@ def test_q_table_consumers_reject_json_and_dataframe_with_valid_hints(lake, opti
     assert is_optimal(lake, dataframe.idxmax(axis=1)[::-1])
     assert is_optimal(lake, dataframe.iloc[::-1, ::-1].to_dict("index"))
     assert is_optimal(lake, dict(dataframe.iloc[:, ::-1].iterrows()))
+
+
+def test_is_optimal_accepts_dataframe_of_own_table_converted_as_error_advises():
+    world = convert_to_mdp(gymnasium.make("Taxi-v4"))
+    dataframe = pandas.DataFrame.from_dict(value_iteration(world), orient="index")
+    with pytest.raises(TypeError, match=re.escape("sort_index().to_numpy()")):
+        is_optimal(world, dataframe)
+    assert is_optimal(world, dataframe.sort_index().to_numpy())
+    assert not is_optimal(world, dataframe.to_numpy())
 
 
 def test_is_optimal_rejects_misindexed_lake_tables(lake, optimal_array):
