@@ -1,4 +1,4 @@
-# gridrl 7.0.0. Copyright (c) 2027 The gridrl authors. SPDX-License-Identifier: MIT
+# gridrl 7.1.0. Copyright (c) 2027 The gridrl authors. SPDX-License-Identifier: MIT
 """Tabular reinforcement learning: Q-learning and SARSA, and an exact solver that checks them.
 
 >>> world = GridWorld.from_text('''
@@ -63,7 +63,7 @@ lazy import shutil
 lazy import statistics
 lazy import textwrap
 
-__version__ = "7.0.0"
+__version__ = "7.1.0"
 __all__ = [
     "q_learning", "sarsa", "Run", "greedy_policy", "rollout", "from_gymnasium",
     "World", "GridWorld", "Rooms", "MDP", "WORLDS", "MAX_CELLS", "MAX_STATES",
@@ -525,11 +525,13 @@ class GridWorld(World):
 
     @cached_property
     def gamma(self) -> float:  # type: ignore[override]
+        """The discount factor."""
         # Keep gamma ** distance near e ** -5 or above, so the goal's reward still guides the agent.
         return 1 - 5 / max(_compute_max_start_distance(self), 500)
 
     @cached_property
     def hazard_reward(self) -> float:
+        """The reward for entering a hole or a cliff."""
         # Rounding turns -99.99999999999991 into -100.
         return round(-1 / (1 - self.gamma), 9) if self.gamma < 1 else -100.0
 
@@ -685,8 +687,21 @@ def value_iteration(env: World, gamma: float | None = None, epsilon: float = 0.0
     epsilon-greedy policy, which is what SARSA learns if its epsilon is constant. A value near 0,
     where rewards cancel, is accurate only to 1e-6 of its successors' values.
 
-    >>> round(value_iteration(GridWorld())[0, 0]["right"], 6)
-    4.608905
+    The textbook's loop, without the accelerator, gives the same values:
+
+    >>> world = GridWorld(slip=0.2)
+    >>> V, delta = dict.fromkeys(world.states(), 0.0), 1.0
+    >>> def compute_q_value(state, action):
+    ...     outcomes = world.outcomes(state, action)
+    ...     return sum(p * (r if done else r + world.gamma * V[s]) for p, s, r, done in outcomes)
+    >>> while delta > 1e-9:
+    ...     delta = 0.0
+    ...     for state, old_value in V.items():
+    ...         V[state] = max(compute_q_value(state, action) for action in world.actions)
+    ...         delta = max(delta, abs(V[state] - old_value))
+    >>> Q = value_iteration(world)
+    >>> all(abs(max(Q[state].values()) - V[state]) < 1e-5 for state in V)
+    True
     """
     world = _tabulate_world(env)
     model = world.model  # {state: {action: outcomes}}
@@ -716,7 +731,7 @@ def value_iteration(env: World, gamma: float | None = None, epsilon: float = 0.0
             # Far from a goal, discounting makes actions tie, and a greedy policy could then loop.
             return _break_ties_toward_goals(world, Q)
         # Modified policy iteration: move V toward the greedy policy's values, which costs less than
-        # the sweeps that it saves. Without this step V converges to the same values, but slowly.
+        # the sweeps that it saves. At a gamma near 1, sweeps alone would exceed _MAX_SWEEPS.
         accelerator.evaluate_greedy_policy(V, Q, sweep_index)
     raise ValueError(f"the values do not converge at gamma {gamma}; pass a lower gamma")
 
@@ -804,7 +819,7 @@ def _induce_reward_process(
     def expand_state(state: State) -> OutcomesByAction:
         legal_actions = _require_legal_actions(world, state)
         if callable(policy):
-            distribution = _get_action_distribution(policy, state, legal_actions)
+            distribution = _query_policy_function(policy, state, legal_actions)
         else:
             distribution = {_select_greedy_action(world, policy, state, legal_actions): 1.0}
         actions = legal_actions if epsilon else distribution
@@ -872,8 +887,7 @@ def is_optimal(
     world is checked as a stochastic one, by the mean over its start states. Above 0.1, the 90%
     becomes 1 - tolerance. At 0, every criterion allows only the solver's error.
     """
-    check = _build_optimality_check(env, gamma, tolerance)
-    return check.accepts_table(_coerce_table_to_score(env, Q))
+    return _OptimalityCheck(env, gamma, tolerance).accepts_table(_coerce_table_to_score(env, Q))
 
 
 def check_optimality(
@@ -889,18 +903,7 @@ def check_optimality(
     state   action  optimal action  regret
     (0, 1)    'up'         'right'       6
     """
-    check = _build_optimality_check(env, gamma, tolerance)
-    return _build_report(check, _coerce_table_to_score(env, Q))
-
-
-def _build_optimality_check(
-    env: World, gamma: float | None, tolerance: float | None
-) -> _OptimalityCheck:
-    if tolerance is not None:
-        tolerance = _validate_float("tolerance", tolerance, 0, 1)
-    world = _tabulate_world(env)
-    gamma = _resolve_gamma(env, gamma)
-    return _OptimalityCheck(world, value_iteration(world, gamma), gamma, tolerance=tolerance)
+    return _build_report(_OptimalityCheck(env, gamma, tolerance), _coerce_table_to_score(env, Q))
 
 
 class _OptimalityCheck:
@@ -910,21 +913,22 @@ class _OptimalityCheck:
     """
 
     def __init__(
-        self, world: _TabulatedWorld, optimal_Q: Table, gamma: float, epsilon: float = 0.0,
-        tolerance: float | None = None,
-    ) -> None:  # fmt: skip
-        self.world = world
-        self.optimal_Q = optimal_Q
-        self.gamma = gamma
+        self, env: World, gamma: float | None, tolerance: float | None = None, epsilon: float = 0.0
+    ) -> None:
+        if tolerance is not None:
+            tolerance = _validate_float("tolerance", tolerance, 0, 1)
+        self.world = _tabulate_world(env)
+        self.gamma = _resolve_gamma(env, gamma)
         self.epsilon = epsilon
-        is_deterministic = _is_deterministic(world, epsilon)
-        self.solver_error = _DETERMINISTIC_TOLERANCE if is_deterministic else _VALUE_TOLERANCE
-        self.checks_each_start = is_deterministic and not tolerance
+        is_deterministic = _is_deterministic(self.world, epsilon)
         if tolerance is None:
             tolerance = 0.0 if is_deterministic else _DEFAULT_TOLERANCE
         self.tolerance = tolerance
+        self.solver_error = _DETERMINISTIC_TOLERANCE if is_deterministic else _VALUE_TOLERANCE
+        self.checks_each_start = is_deterministic and not tolerance
         self.min_ratio = min(_MIN_RATIO, 1 - tolerance) if tolerance else 1 - self.solver_error
-        self.optimal_process = _induce_reward_process(world, optimal_Q, epsilon)
+        self.optimal_Q = value_iteration(self.world, self.gamma, epsilon)
+        self.optimal_process = _induce_reward_process(self.world, self.optimal_Q, epsilon)
         self.optimal_returns = self._compute_start_values(self.optimal_process)
         self.absolute_returns = self._compute_absolute_returns(self.optimal_process)
         self.optimal_goal_probabilities = self._compute_goal_probabilities(self.optimal_process)
@@ -1254,12 +1258,6 @@ class _Attempt(NamedTuple):
     warm_start_Q: Table | None = None
 
 
-class _TrainingResult(NamedTuple):
-    Q: Table
-    rewards: list[float]
-    stopped: bool  # False if the episodes ran out
-
-
 def train_until_optimal(
     learner: Callable[..., Result], env: World, *, tolerance: float | None = None, **settings: Any
 ) -> Result:
@@ -1287,7 +1285,7 @@ def train_until_optimal(
     world = _tabulate_world(env)
     if world.goals and world.goal_distances.keys().isdisjoint(world.start_distribution):
         raise NoRouteError(f"the goal is unreachable from {_get_first_start(env)!r}")
-    check = _build_optimality_check(world, settings.get("gamma"), tolerance)
+    check = _OptimalityCheck(world, settings.get("gamma"), tolerance)
     settings["gamma"] = check.gamma
     plan = _TrainingPlan(world, check.optimal_Q, cast(_LearnerSettings, settings))
     Q, rewards, stopped = _Trainer(learner, plan, check).run_attempts()
@@ -1395,10 +1393,11 @@ class _Trainer:
         self.next_check_episode = plan.check_interval  # within the current attempt
         self.stopped = False
 
-    def run_attempts(self) -> _TrainingResult:
+    def run_attempts(self) -> tuple[Table, list[float], bool]:
+        """Return Q, rewards, and whether training stopped before the budget ran out."""
         user_Q = _copy_initial_q_table(self.env, self.plan.user_settings.get("Q"))
         if user_Q and self.check.accepts_table(user_Q):
-            return _TrainingResult(user_Q, self.rewards, stopped=True)
+            return user_Q, self.rewards, True
         failed_tables = [user_Q] if user_Q else []
         remaining_episodes = _validate_int("episodes", self.plan.episode_budget, 0)
         for attempt in _iter_attempts(user_Q):
@@ -1414,13 +1413,13 @@ class _Trainer:
                 episodes = remaining_episodes
             Q = self._run_learner(self.plan.build_attempt_settings(attempt, episodes), initial_Q)
             if self.stopped or self._is_optimal(Q):
-                return _TrainingResult(Q, self.rewards, stopped=True)
+                return Q, self.rewards, True
             failed_tables.append(_filter_legal_actions(self.plan.world, _coerce_q_table(None, Q)))
             remaining_episodes -= episodes
             if not remaining_episodes:
                 break
         best_Q = max(reversed(failed_tables), key=self._evaluate_table)  # The latest wins a tie.
-        return _TrainingResult(best_Q, self.rewards, stopped=False)
+        return best_Q, self.rewards, False
 
     def _run_learner(self, settings: _LearnerSettings, initial_Q: Table | None) -> Table:
         self.next_check_episode = self.plan.check_interval
@@ -1526,6 +1525,7 @@ class Rooms(World):
 
     @property
     def goals(self) -> Collection[State]:  # type: ignore[override]
+        """The goal room, as a set."""
         return {self.goal}
 
     def __str__(self) -> str:
@@ -1554,13 +1554,16 @@ class MDP(World):
     def __init__(
         self, table: Any, start: State, *, gamma: float | None = None, goals: Iterable[State] = ()
     ) -> None:
+        def copy_entries(entries: Any) -> dict[Any, Any]:
+            return dict(_convert_array_to_dict(entries, Iterable))
+
         self.start = start
         self.gamma = _resolve_gamma(self, gamma)
         goals = _collect_items("goals", goals, _require_hashable, "a collection of states")
         self.goals = frozenset(goals)
-        rows = _convert_argument("table", table, _convert_to_dict, "{state: {action: outcomes}}")
+        rows = _convert_argument("table", table, copy_entries, "{state: {action: outcomes}}")
         self.table = {
-            state: _convert_argument("a row of table", row, _convert_to_dict, "{action: outcomes}")
+            state: _convert_argument("a row of table", row, copy_entries, "{action: outcomes}")
             for state, row in rows.items()
         }
         self.actions = tuple(dict.fromkeys(chain.from_iterable(self.table.values())))
@@ -1618,6 +1621,7 @@ WORLDS: dict[str, Callable[..., GridWorld | Rooms]] = {
 # ==== Environment adapters and rollouts ===========================================================
 
 
+type _WrappedEnv = _CachingSimulator | _EnvAdapter
 _EPISODE_ENDED_MESSAGE = "the episode has ended: call reset() before the next step()"
 _WORLD_MODIFIED_MESSAGE = (
     "the world changed during the run: train in stages, passing each stage's table to the next as "
@@ -1634,19 +1638,26 @@ def rollout(
     if seed is not None:
         wrapped_env.seed(_validate_seed(seed))
     Q = _coerce_q_or_policy(wrapped_env.source, Q)
-    state = wrapped_env.reset()
-    trajectory: list[tuple[State, Action, float]] = []
-    done = False
-    while not done and len(trajectory) < max_steps:
-        action = _select_greedy_action(env, Q, state, _require_legal_actions(wrapped_env, state))
-        next_state, reward, done = wrapped_env.step(action)
-        trajectory.append((state, action, reward))
-        state = next_state
-    wrapped_env.check_world_unchanged()
+    trajectory, _, _ = _follow_greedy_policy(wrapped_env, Q, wrapped_env.reset(), max_steps)
     return trajectory
 
 
-def _wrap_env(env: Any) -> _CachingSimulator | _EnvAdapter:
+def _follow_greedy_policy(
+    env: _WrappedEnv, Q: Table, state: State, max_steps: int, goals: Collection[State] = ()
+) -> tuple[list[tuple[State, Action, float]], State, bool]:
+    """Step env from its current state. Return the trajectory, the final state, and done."""
+    trajectory: list[tuple[State, Action, float]] = []
+    done = False
+    while not (done or state in goals) and len(trajectory) < max_steps:
+        action = _select_greedy_action(env.source, Q, state, _require_legal_actions(env, state))
+        next_state, reward, done = env.step(action)
+        trajectory.append((state, action, reward))
+        state = next_state
+    env.check_world_unchanged()
+    return trajectory, state, done
+
+
+def _wrap_env(env: Any) -> _WrappedEnv:
     """Return the object to step in place of env. Threads may share a simulated world."""
     return _CachingSimulator(env) if _has_transition_model(env) else _EnvAdapter(env)
 
@@ -1655,9 +1666,7 @@ class _TrustedCallback(partial[bool]):
     """An on_episode that runs none of the user's code, so it needs no checks."""
 
 
-def _wrap_callback(
-    on_episode: EpisodeCallback | None, env: _CachingSimulator | _EnvAdapter | None = None
-) -> EpisodeCallback | None:
+def _wrap_callback(on_episode: Any, env: _WrappedEnv | None = None) -> EpisodeCallback | None:
     """Return on_episode with checks that its result is a bool, and that it leaves env unchanged."""
     if on_episode is None or isinstance(on_episode, _TrustedCallback):
         return on_episode
@@ -1829,8 +1838,8 @@ def _check_discrete_scalars(space: Any, observation: Any) -> None:
     """Reject a float from a scalar Box. Unlike an array of floats, it would pass as a state."""
     subspaces = getattr(space, "spaces", None)
     if subspaces and isinstance(observation, (dict, tuple)):  # a Dict or a Tuple space
-        subspaces = _convert_to_dict(subspaces)
-        for key, item in _convert_to_dict(observation).items():
+        subspaces = _convert_array_to_dict(subspaces, Sequence)
+        for key, item in _convert_array_to_dict(observation, tuple).items():
             _check_discrete_scalars(subspaces.get(key), item)
     elif hasattr(space, "low") and space.shape == () and _is_float(observation):
         _reject_continuous_observation(observation)
@@ -1972,6 +1981,7 @@ class _TabulatedWorld(World):
         self.start_distribution = source._get_start_distribution()
         self.goals = source.goals
         self.actions = getattr(source, "actions", ())
+        self.value_cache: dict[float, dict[State, float]] = {}  # a reward process's V, by gamma
 
     @property
     def gamma(self) -> float:  # type: ignore[override]
@@ -2003,10 +2013,6 @@ class _TabulatedWorld(World):
 
 class _RewardProcess(_TabulatedWorld):
     """A Markov reward process: a world whose only action, _POLICY_ACTION, follows a policy."""
-
-    @cached_property
-    def value_cache(self) -> dict[float, dict[State, float]]:
-        return {}  # {gamma: V}
 
     def list_outcomes(self) -> list[Outcome]:
         return [*row[_POLICY_ACTION] for row in self.model.values()]
@@ -3253,10 +3259,10 @@ def _coerce_q_table(env: Any, value: Any) -> Table:
     return Q
 
 
-def _convert_array_to_dict(value: Any) -> Any:
-    """Return a list or an array as {index: item}, and anything else unchanged."""
+def _convert_array_to_dict(value: Any, array_type: Any = list) -> Any:
+    """Return an array as {index: item}, and a mapping or anything else unchanged."""
     items = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(items, list):
+    if not isinstance(items, array_type) or hasattr(items, "items"):
         return items
     labels = value.keys() if hasattr(value, "keys") else count()  # A pandas Series has its own.
     return dict(zip(labels, items))
@@ -3405,7 +3411,7 @@ def _find_state_mismatch(env: Any, Q: Table) -> tuple[list[State], list[State]]:
     missing_states = [s for s in env.states() if s not in Q and _get_legal_actions(env, s)]
     if not missing_states:
         return [], []
-    state_axis, _ = _get_axis_specs(env)  # This is slow, but also has the terminal states.
+    state_axis, _ = _build_axis_specs(env)  # This is slow, but also has the terminal states.
     unknown_states.difference_update(state_axis.required, state_axis.optional)
     return [state for state in Q if state in unknown_states], missing_states
 
@@ -3445,7 +3451,7 @@ def _check_table_not_flat(value: Any) -> None:
 
 
 def _check_array_shape(env: Any, shape: tuple[int, ...]) -> None:
-    axes = _get_axis_specs(env)
+    axes = _build_axis_specs(env)
     if not all(map(_is_valid_axis_length, shape, axes)):
         cause = f"Q has shape {shape}"
         row_count, *_ = shape
@@ -3465,7 +3471,7 @@ def _get_array_shape(value: Any) -> tuple[int, ...]:
     return () if hasattr(value, "keys") else tuple(getattr(value, "shape", ()))
 
 
-def _get_axis_specs(env: Any) -> tuple[_AxisSpec, _AxisSpec]:
+def _build_axis_specs(env: Any) -> tuple[_AxisSpec, _AxisSpec]:
     """Return env's states and its actions, as far as they are known."""
     declared_actions = _get_declared_actions(env)
     if _has_transition_model(env):
@@ -3505,7 +3511,7 @@ def _raise_table_error(
     example_action = next(map(repr, actions), "action")
     forms = [f"rows nested in a dict such as {{{example_state}: {{{example_action}: ...}}}}"]
     if suggest_arrays and all(map(_is_index, states)):
-        state_axis, action_axis = _get_axis_specs(env)
+        state_axis, action_axis = _build_axis_specs(env)
         row_count = _format_axis_length(state_axis, placeholder="states")
         column_count = _format_axis_length(action_axis, placeholder="actions")
         if row_count and column_count:
@@ -3606,7 +3612,7 @@ def _matches_optimal_q_values(world: World, Q: Table, gamma: float | None) -> bo
     )
 
 
-def _get_action_distribution(
+def _query_policy_function(
     policy: PolicyFunction, state: State, legal_actions: list[Action]
 ) -> dict[Action, float]:
     """Return the validated {action: probability} that a policy function gives in a state."""
@@ -3702,11 +3708,6 @@ def _collect_items[T](
     _check_cell_count(len(items), name)
     original = values if isinstance(values, Collection) else items
     return _convert_argument(name, original, lambda _: [*map(convert_item, items)], description)
-
-
-def _convert_to_dict(values: Any) -> dict[Any, Any]:
-    """Return a mapping as a dict, and another iterable as {index: item}."""
-    return dict(values.items() if hasattr(values, "items") else enumerate(values))
 
 
 def _require_hashable(value: Any) -> Any:
@@ -3925,33 +3926,22 @@ def play(env: World, Q: TableLike, delay: float = 0.3, *, seed: int | None = Non
     """
     _check_transition_model(env)
     delay = _validate_float("delay", delay, 0, 3600)
-    trajectory, done = _simulate_until_goal(env, _coerce_q_or_policy(env, Q), seed)
-    final_state = trajectory[-1]
+    Q = _coerce_q_or_policy(env, Q)
+    simulator = _CachingSimulator(env)  # Before a reset, it is at the first start state.
+    simulator.seed(seed)
+    max_steps = 10_000 + 20 * len(Q)  # enough for a stochastic path through every state
+    start = _get_first_start(env)
+    trajectory, final_state, done = _follow_greedy_policy(simulator, Q, start, max_steps, env.goals)
+    path = [*(state for state, _, _ in trajectory), final_state]
     reached_goal = final_state in env.goals
     is_animated = (done or reached_goal) and (_get_notebook_display() or sys.stdout.isatty())
-    states = trajectory if is_animated else [final_state]
+    states = path if is_animated else [final_state]
     _print_frames((_render_frame(env, state) for state in states), delay)
-    steps = _format_step_count(trajectory)
+    steps = _format_step_count(path)
     if reached_goal:
         print(f"Reached the goal in {steps}.")
     else:
         print(f"After {steps} the rollout {'ends' if done else 'is still'} at {final_state!a}.")
-
-
-def _simulate_until_goal(world: World, Q: Table, seed: int | None) -> tuple[list[State], bool]:
-    """Return the states of a greedy rollout from the first start, and whether it terminated."""
-    simulator = _CachingSimulator(world)
-    simulator.seed(seed)
-    max_steps = 10_000 + 20 * len(Q)  # enough for a stochastic path through every state
-    state = _get_first_start(world)
-    trajectory = [state]
-    done = False
-    while not (done or state in world.goals or len(trajectory) > max_steps):
-        action = _select_greedy_action(world, Q, state, _require_legal_actions(world, state))
-        state, _, done = simulator.step(action)
-        trajectory.append(state)
-    simulator.check_world_unchanged()
-    return trajectory, done
 
 
 def _get_notebook_display() -> Any:
@@ -4240,7 +4230,10 @@ class _LearnerSummary(_PolicySummary, total=False):
 
 
 class _Results(TypedDict, total=False):
-    """What --json prints. With --exact, the keys after `learners` may be absent."""
+    """What --json prints. With --exact, the keys after `learners` may be absent.
+
+    In a learner's settings, a decaying alpha or epsilon is {"falling_from": its initial value}.
+    """
 
     shortest_path: list[State]
     learners: dict[str, _LearnerSummary]  # by the names that --learner takes
@@ -4309,14 +4302,14 @@ class _Experiment:
     def add_learners(self, results: _Results, names: Iterable[str]) -> None:
         """Train the named learners, and add their summaries to results."""
         epsilon = self.constant_epsilon
-        check = _OptimalityCheck(self.world, self.optimal_Q, self.gamma)
+        check = _OptimalityCheck(self.world, self.gamma)
         stop_checks = dict.fromkeys(_LEARNERS, check)
         if epsilon:  # SARSA then learns the best epsilon-greedy policy, which may not be optimal.
             Q = value_iteration(self.world, self.gamma, epsilon)
             is_also_optimal = check.accepts_table(Q)
             results["best_exploring"] = {**self.summarize_q_table(Q), "optimal": is_also_optimal}
             if not is_also_optimal:
-                stop_checks["sarsa"] = _OptimalityCheck(self.world, Q, self.gamma, epsilon)
+                stop_checks["sarsa"] = _OptimalityCheck(self.world, self.gamma, epsilon=epsilon)
         for name in names:
             Q, summary = self._train_learner(name, stop_checks[name])
             summary["optimal"] = check.accepts_table(Q)

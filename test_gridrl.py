@@ -1,6 +1,7 @@
 """Tests for gridrl, in the order of the module's sections. In a map string, "/" separates rows."""
 
 import ast
+import base64
 import contextlib
 import copy
 import csv
@@ -10,6 +11,7 @@ import itertools
 import json
 import os
 import pickle
+import pydoc
 import random
 import re
 import shlex
@@ -18,6 +20,7 @@ import signal
 import subprocess
 import sys
 import weakref
+import zlib
 from array import array
 from collections import Counter, defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -857,6 +860,28 @@ def test_world_restores_seed_and_settings_pickled_by_version_6():
     assert get_state_values(value_iteration(world)) == {1: 50, 2: 100}
     clone = copy.copy(world)
     assert [clone.reset() for _ in range(12)] == [1, 2, 2, 1, 1, 1, 2, 2, 1, 1, 2, 1]
+
+
+def test_worlds_and_report_pickled_by_version_7_0_load_whole():
+    encoded = """
+        eNplU01rFEEQnWR3svnSiKgg5DCIkFlN4i5685CIwhwGUfSgILL0zvRuN/ZMD909rlkImkNihAYjlge9+A/yF/Qq6I/w
+        LujJgwe1enazIDYM1Ef3q6pXb575b37WvOrYmb7iqRJg5yI07kklUngNzR3YhtDWNR9SiKfj2h7YupIDjY5tJFKUWY52
+        zfp9SYSGMPbi6T14BbZhqFKE52BnuyUXhuM9O99TckjzlCcGwRE5noo9BzkgQgA6U85hUmCxCsjWHS6Uu7CDkIoOiEo1
+        sKVtl8fL0cdR+56ubix36JNC8ISbjjZEmU7KtVG8Wxouc2CeXexcJ4b2peIJwlbzIRC2EG38GAO5eRu6LAqpDDwEdo7Y
+        ecMU1dgW1m6WXetX4JhCYgQv8PGnt+68w0F4nkLTLmhDi86oX4g+jLHtgptmEt48Pw77fZJlBGG+fXbni61nRD+CF3YW
+        Scx4jq3u20VF8lRmo8Ew1yCJmwo5t9NlgUylcoBs1wXtGbC+4n1mAK3TWI+kHZmLrQ4xIzaohpcQsrPMZxdYi61ZP5OP
+        McgabJGt2plE8F4P3RV2yR5jZIjtHnXNmtZ3C8LsOgvZRXaGzVnf7Q8jswdlF1mu3bxxeyIethJ7bDXa+H54avg1OmRz
+        IarDN6SLS3ZrdN9DCCcLiL1oc3lk7hsgWrNW7O1CBXziVmF4RgQ3W3dotaCJRBtylEJmZnBgjfu27w2jgaKmVHmAyssC
+        5M7QIGytBq1mwHWw1m6hPWA8Yc5tt1tBlwo5CNzDMWDQbl2t/EKisraCVFId5NIE490g4H/YoweCqD7VBjvoYxOuAM//
+        uQZ2CfVKE0Mdva5NFPT9P+78ssfH9SeZiVxO6rJ7lDwSgSPn7iR8rYoiOeFI3ewyuxJtPniKwL8PDP4pjs/nsP4XV9t/
+        rQ==
+    """
+    grid, mdp, report = pickle.loads(zlib.decompress(base64.b64decode(encoded)))
+    expected_grid = make_grid("S.G/#H.", slip=0.2, gamma=0.9, rewards={(0, 1): -2})
+    assert vars(grid) == vars(expected_grid)
+    assert value_iteration(grid) == value_iteration(expected_grid)
+    assert value_iteration(mdp) == {0: {0: 7}}
+    assert (report.optimal, report.optimal_return, report.nonterminating_states) == (False, 10, ())
 
 
 def test_gridworld_pickled_by_version_6_fails_to_load():
@@ -1783,6 +1808,18 @@ def test_check_optimality_names_nonterminating_state_of_passing_policy():
     assert ";\nthe policy does not terminate from state (1, 1).\n" in str(report)
 
 
+def test_check_optimality_finds_dead_ends_of_tables_trained_until_optimal():
+    aisles = ["." + "#.##" * 4 + "#.."] * 3
+    rows = ["S" + "." * 19, *aisles, "." + "#" * 18 + ".", *aisles, "." * 19 + "G"]
+    world = make_grid("/".join(rows), slip=0.1)
+    tables = [train_until_optimal(q_learning, world, seed=seed)[0] for seed in range(5)]
+    reports = [check_optimality(world, Q) for Q in tables]
+    assert all(reports)
+    assert any(report.nonterminating_states for report in reports)
+    for Q, report in zip(tables, reports):
+        assert bool(report.nonterminating_states) == (evaluate(world, Q, gamma=1) == -inf)
+
+
 def test_check_optimality_gives_start_probability_that_scales_regret():
     world = make_grid("..G", start={(0, 0): 0.25, (0, 1): 0.75}, gamma=0.5)
     report = check_optimality(world, {(0, 0): "left", (0, 1): "right"})
@@ -2003,6 +2040,11 @@ def test_train_until_optimal_caps_default_budget_at_ten_million_episodes():
     assert sum(attempt.episodes for attempt in attempts) < 1_000_000
 
 
+def test_train_until_optimal_defaults_to_world_gamma():
+    [attempt] = record_attempts(make_grid("S.G", gamma=0.5), episodes=1)
+    assert attempt.gamma == 0.5
+
+
 def test_train_until_optimal_passes_user_settings_to_every_attempt():
     options = {"alpha": 0.4, "epsilon": 0.2, "initial": 3, "max_steps": 7, "gamma": 0.8}
     attempts = record_attempts(make_grid("S.G"), episodes=5000, seed=1, **options)
@@ -2143,6 +2185,12 @@ def test_worlds_match_published_path_length_and_value(name, path_length, start_v
 def test_rooms_solution_includes_unreachable_rooms():
     rooms = Rooms([(1, 2), (3, 4)], start=1, goal=2, step_reward=-2, gamma=0.5)
     assert get_state_values(value_iteration(rooms)) == {1: 100, 3: -4, 4: -4}
+
+
+def test_rooms_rendering_marks_start_agent_and_goal():
+    rooms = Rooms([(1, 2), (2, 3), (2, 4)], start=1, goal=3)
+    rooms.step(2)
+    assert str(rooms) == "S 1 opens to 2\nA 2 opens to 1, 3, 4\nG 3 opens to 2\n  4 opens to 2"
 
 
 def test_mdp_solution_includes_unreachable_rows():
@@ -2521,6 +2569,27 @@ def test_extrapolation_does_not_overshoot_state_that_converges_faster():
     slow_value, fast_value = values
     assert -1e9 * 0.99**10 < slow_value < 10
     assert fast_value == approx(10)
+
+
+def test_elimination_leaves_values_unchanged_if_budget_is_exceeded():
+    equations = [(0, 1.0, [(0.5, 1)], 0.5), (1, 4.0, [(0.5, 0)], 0.5)]
+    values = [0.0, 0.0, 0.0]
+    assert not gridrl._solve_by_elimination(equations, values, budget=2)
+    assert values == [0, 0, 0]
+    assert gridrl._solve_by_elimination(equations, values, budget=10)
+    assert values == approx([4, 6, 0])
+
+
+def test_value_iteration_raises_at_sweep_limit_with_valid_hint(monkeypatch):
+    """The last reward propagates only a few states per sweep, so a chain can outlast any limit."""
+    states = random.Random(0).sample(range(200), 200)
+    table = {s: {"next": [(1, s + 1, 0, False)], "stop": [(1, s, 1, True)]} for s in states}
+    table[200] = {"stop": [(1, 200, 100, True)]}
+    assert value_iteration(MDP(table, 0), 0.999)[0]["next"] == approx(100 * 0.999**200)
+    monkeypatch.setattr(gridrl, "_MAX_SWEEPS", 20)
+    with pytest.raises(ValueError, match="do not converge at gamma 0.999; pass a lower gamma"):
+        value_iteration(MDP(table, 0), 0.999)
+    assert value_iteration(MDP(table, 0), 0.5)[0] == {"stop": 1, "next": 0.5}
 
 
 def test_value_iteration_terminates_despite_rounding_error():
@@ -3871,6 +3940,13 @@ def test_docstring_examples_pass():
     assert results.failed == 0
 
 
+@pytest.mark.parametrize("world_class", [GridWorld, Rooms, MDP])
+def test_help_shows_no_docstring_of_attribute_type(world_class):
+    text = pydoc.render_doc(world_class)
+    assert float.__doc__ not in text
+    assert frozenset.__doc__ not in text
+
+
 def test_readme_python_examples_pass():
     source = "\n".join(read_readme_blocks("pycon"))
     examples = doctest.DocTestParser().get_doctest(source, {}, "README", None, 0)
@@ -3888,6 +3964,21 @@ def test_readme_learner_reaches_optimum_on_preset(name):
     world = WORLDS[name]()
     Q, _ = train_until_optimal(namespace["sarsa_lambda"], world, seed=0)
     assert is_optimal(world, Q)
+
+
+def test_readme_value_comparison_detects_rule_that_train_until_optimal_accepts():
+    def ignore_terminal_reward(world, **options):
+        table = {
+            state: {a: [(p, s, 0 if done else r, done) for p, s, r, done in row[a]] for a in row}
+            for state, row in tabulate_grid(world).items()
+        }
+        return q_learning(MDP(table, world.start), **options)
+
+    lake = WORLDS["lake"]()
+    assert is_optimal(lake, train_until_optimal(ignore_terminal_reward, lake, seed=2)[0])
+    world = GridWorld()
+    Q, _ = ignore_terminal_reward(world, episodes=2000, alpha=0.5, epsilon=0, initial=10, seed=0)
+    assert get_state_values(Q)[0, 0] < 0 < get_state_values(value_iteration(world))[0, 0]
 
 
 def test_readme_commands_match_documented_output(tmp_path, monkeypatch):
