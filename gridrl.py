@@ -687,7 +687,7 @@ def value_iteration(env: World, gamma: float | None = None, epsilon: float = 0.0
     epsilon-greedy policy, which is what SARSA learns if its epsilon is constant. A value near 0,
     where rewards cancel, is accurate only to 1e-6 of its successors' values.
 
-    The textbook's loop, without the accelerator, gives the same values:
+    The code below accelerates the sweeps. The textbook's plain loop gives the same values:
 
     >>> world = GridWorld(slip=0.2)
     >>> V, delta = dict.fromkeys(world.states(), 0.0), 1.0
@@ -881,7 +881,8 @@ def is_optimal(
 
     A distant goal or a large constant reward makes all returns alike. So with goals, Q also needs
     90% of the optimal policy's discounted probability of reaching one; 100% if the world is
-    deterministic. Without goals, it needs 90% of the optimal lead over the uniformly random policy.
+    deterministic. Without goals, it needs 90% of the optimal policy's lead in expected return over
+    the uniformly random policy.
 
     tolerance, from 0 to 1, replaces the 1%, and a tenth of it the 0.1%. Above 0, a deterministic
     world is checked as a stochastic one, by the mean over its start states. Above 0.1, the 90%
@@ -1673,7 +1674,8 @@ def _wrap_callback(on_episode: Any, env: _WrappedEnv | None = None) -> EpisodeCa
     _check_type("on_episode", on_episode, Callable, "a function of Q and rewards, or None")
 
     def call_with_checks(Q: Table, rewards: list[float]) -> bool:
-        should_stop = _validate_bool("the result of on_episode", on_episode(Q, rewards))
+        name = "on_episode's result (True to stop training, or None to continue)"
+        should_stop = _validate_bool(name, on_episode(Q, rewards))
         if env and len(rewards).bit_count() == 1:  # The check is slow, so do it at powers of 2.
             env.check_world_unchanged()
         return should_stop
@@ -1727,8 +1729,8 @@ class _EnvAdapter(_ObservedEnv):
         state = self.pending_starts.pop() if self.pending_starts else self.env.reset()
         if not _is_hashable(state):
             raise TypeError(
-                f"env's states must be hashable, such as tuples, got {reprlib.repr(state)} from "
-                "reset; a Gymnasium env needs from_gymnasium(env)"
+                "the states from reset and step must be hashable, such as tuples, got "
+                f"{reprlib.repr(state)}; a Gymnasium env needs from_gymnasium(env)"
             )
         return state
 
@@ -3743,7 +3745,7 @@ def _convert_to_builtin(value: Any) -> Any:
 def _reject_continuous_observation(observation: Any) -> NoReturn:
     raise TypeError(
         f"observations must be discrete, got {reprlib.repr(observation)}; give them an integer "
-        "type, as with gymnasium.wrappers.TransformObservation(env, lambda x: numpy.round(x)"
+        "type, as with gymnasium.wrappers.TransformObservation(env, lambda x: numpy.round(10 * x)"
         ".astype(int), None) or, if bounded, use DiscretizeObservation"
     )
 

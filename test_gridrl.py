@@ -2272,7 +2272,7 @@ def test_env_start_state_must_be_hashable(function, Q, start):
 @pytest.mark.parametrize("train", TRAINING_FUNCTIONS)
 def test_learner_rejects_on_episode_result_that_is_not_bool(train):
     file = io.StringIO()
-    with pytest.raises(ValueError, match="result of on_episode must be True or False, got 3"):
+    with pytest.raises(ValueError, match="on_episode's result .* None to continue.* got 3"):
         train(GridWorld(), on_episode=lambda Q, rewards: file.write("log"))
     assert len(train(GridWorld(), on_episode=lambda Q, rewards: 1)[1]) == 1
 
