@@ -931,7 +931,10 @@ class _OptimalityCheck:
         self.optimal_Q = value_iteration(self.world, self.gamma, epsilon)
         self.optimal_process = _induce_reward_process(self.world, self.optimal_Q, epsilon)
         self.optimal_returns = self._compute_start_values(self.optimal_process)
-        self.absolute_returns = self._compute_absolute_returns(self.optimal_process)
+        # Where an absolute return diverges, the largest abs(reward) keeps the tolerance finite.
+        max_reward = max(abs(reward) for _, _, reward, _ in self.optimal_process.list_outcomes())
+        returns = self._compute_start_values(self.optimal_process.transform_rewards(abs))
+        self.absolute_returns = [value if value < inf else max_reward for value in returns]
         self.optimal_goal_probabilities = self._compute_goal_probabilities(self.optimal_process)
 
     def accepts_table(self, Q: Table) -> bool:
@@ -979,8 +982,7 @@ class _OptimalityCheck:
 
     @cached_property
     def _random_return(self) -> float:
-        process = _induce_reward_process(self.world, {}, epsilon=1)
-        return _compute_expected_return(process, self.gamma)
+        return evaluate(self.world, {}, self.gamma, epsilon=1)
 
     def _describe_start(self, entry_index: int) -> str:
         starts = self.world.start_distribution
@@ -996,12 +998,6 @@ class _OptimalityCheck:
             return [_compute_expected_return(process, self.gamma)]
         V = _solve_reward_process(process, self.gamma)
         return [V[start] for start in self.world.start_distribution]
-
-    def _compute_absolute_returns(self, process: _RewardProcess) -> list[float]:
-        """Where one diverges, use the largest abs(reward), so that the tolerance stays finite."""
-        max_reward = max(abs(reward) for _, _, reward, _ in process.list_outcomes())
-        returns = self._compute_start_values(process.transform_rewards(abs))
-        return [value if value < inf else max_reward for value in returns]
 
     def _compute_goal_probabilities(self, process: _RewardProcess) -> list[float]:
         """Return discounted probabilities of reaching a goal, or [] if the world has no goals."""
@@ -1163,9 +1159,8 @@ def _list_suboptimal_actions(
     """Return the actions whose gap or regret exceeds Q*'s error, the largest regret first."""
     entries = []
     for state, occupancy in _compute_occupancy(process, check.gamma).items():
-        legal_actions = _require_legal_actions(check.world, state)
-        action = _select_greedy_action(check.world, Q, state, legal_actions)
         optimal_row = check.optimal_Q[state]
+        action = _select_greedy_action(check.world, Q, state, list(optimal_row))
         optimal_action = _get_argmax_action(optimal_row)
         optimal_value = optimal_row[optimal_action]
         gap = optimal_value - optimal_row[action]
@@ -1893,8 +1888,6 @@ class _CachingSimulator:
         except KeyError:
             step, transitions = self._cache_transition(action)
         if step is None:
-            thresholds: tuple[float, ...]
-            results: tuple[tuple[Step, _CachedTransitions], ...]
             thresholds, results = transitions
             step, transitions = results[bisect(thresholds, self.random.random())]
         self.last_step = step
@@ -1926,15 +1919,14 @@ class _CachingSimulator:
             self.transitions_by_outcomes[key] = self._build_cached_transition(outcomes)
         return self.current_transitions.setdefault(action, self.transitions_by_outcomes[key])
 
-    def _build_cached_transition(self, outcomes: Iterable[Outcome]) -> _CachedTransition:
-        probabilities = []
+    def _build_cached_transition(self, outcomes: Sequence[Outcome]) -> _CachedTransition:
         results = []
-        for probability, state, reward, done in outcomes:
+        for _, state, reward, done in outcomes:
             state, transitions = self.state_cache.setdefault(state, (state, {}))
-            probabilities.append(probability)
             results.append(((state, reward, done), {} if done else transitions))
         if len(results) == 1:
             return results[0]
+        probabilities = [probability for probability, _, _, _ in outcomes]
         return None, (_compute_sampling_thresholds(probabilities), tuple(results))
 
 
@@ -2027,9 +2019,7 @@ class _RewardProcess(_TabulatedWorld):
         return _RewardProcess(self, model)
 
     def transform_rewards(self, transform: Callable[[float], float]) -> _RewardProcess:
-        return self.transform_outcomes(
-            lambda probability, state, reward, done: (probability, state, transform(reward), done)
-        )
+        return self.transform_outcomes(lambda p, s, reward, done: (p, s, transform(reward), done))
 
     def exclude_states(self, states: Collection[State]) -> _RewardProcess:
         return _RewardProcess(self, {s: row for s, row in self.model.items() if s not in states})
@@ -2085,12 +2075,10 @@ def _build_reachable_model(
         return probability, interned_states.get(state, state), reward, done
 
     _check_state_count(len(queue), MAX_STATES, queue[-1])
-    model = {}
+    model: Model = {}
     for state in queue:
-        outcomes_by_action = expand_state(state)
-        for action, outcomes in outcomes_by_action.items():
-            outcomes_by_action[action] = tuple(map(intern_outcome, outcomes))
-        model[state] = outcomes_by_action
+        row = expand_state(state)
+        model[state] = {action: tuple(map(intern_outcome, row[action])) for action in row}
     return model
 
 
@@ -2418,11 +2406,8 @@ def _break_ties_toward_goals(world: _TabulatedWorld, Q: Table) -> Table:
         first_successor = _list_successors(world.model[state][greedy_action], world.goals)[0]
         distance = distances.get(state, unreachable_distance)
         if distances.get(first_successor, unreachable_distance) >= distance:
-            tied_actions = [
-                action
-                for action, value in row.items()
-                if math.isclose(value, row[greedy_action], rel_tol=_ROUNDING_TOLERANCE)
-            ]
+            is_tied = partial(math.isclose, row[greedy_action], rel_tol=_ROUNDING_TOLERANCE)
+            tied_actions = [action for action, value in row.items() if is_tied(value)]
             if len(tied_actions) > 1:
                 _force_greedy_action(row, min(tied_actions, key=partial(compute_distance, state)))
     return Q
@@ -2636,46 +2621,33 @@ def _compute_max_start_distance(world: GridWorld) -> int:
 
     It reads moves and terrain, not outcomes, which may depend on the gamma that this determines.
     """
-
-    def list_neighbors(cell: Cell) -> list[Cell]:
-        cells = [world._compute_next_cell(cell, rows, columns) for rows, columns in offsets]
-        return [cell for cell in cells if world.terrain.get(cell) in (None, "goal")]
-
-    offsets = world.moves.values()
     if not world.goals:
         return 0
     if world.random_start:
-        successors = {cell: list_neighbors(cell) for cell in world.states()}
+        successors = {cell: _list_neighbors(world, cell) for cell in world.states()}
         return max(_compute_distances_to_targets(world.goals, successors).values())
-    max_step_distance = max(abs(rows) + abs(columns) for rows, columns in offsets)
-    max_step_distance += max(map(abs, world.wind), default=0)
-    return max(
-        _compute_a_star_distance(start, world.goals, list_neighbors, max_step_distance)
-        for start in world._explicit_start_distribution
-    )
+    starts = world._explicit_start_distribution
+    return max(_compute_a_star_distance(world, start) for start in starts)
 
 
-def _compute_a_star_distance(
-    start: Cell,
-    goals: Collection[Cell],
-    list_neighbors: Callable[[Cell], list[Cell]],
-    max_step_distance: int,
-) -> int:
+def _compute_a_star_distance(world: GridWorld, start: Cell) -> int:
     """Return the fewest steps to a goal, or 0 if none is reachable. A* skips most of a large grid.
 
     The heuristic is the Manhattan distance to the goals' bounding box.
     """
-    goal_rows, goal_columns = zip(*goals)
+    max_step_distance = max(abs(rows) + abs(columns) for rows, columns in world.moves.values())
+    max_step_distance += max(map(abs, world.wind), default=0)
+    goal_rows, goal_columns = zip(*world.goals)
     top, bottom = min(goal_rows), max(goal_rows)
     left, right = min(goal_columns), max(goal_columns)
     queue = [(0, 0, 0, start)]  # priority, heuristic, cost, cell
     best_costs = {start: 0}
     while queue:
         _, _, cost, cell = heappop(queue)
-        if cell in goals:
+        if cell in world.goals:
             return cost
         next_cost = cost + 1
-        for neighbor in list_neighbors(cell):
+        for neighbor in _list_neighbors(world, cell):
             if next_cost < best_costs.get(neighbor, inf):
                 best_costs[neighbor] = next_cost
                 row, column = neighbor
@@ -2683,6 +2655,12 @@ def _compute_a_star_distance(
                 priority = next_cost * max_step_distance + heuristic
                 heappush(queue, (priority, heuristic, next_cost, neighbor))
     return 0
+
+
+def _list_neighbors(world: GridWorld, cell: Cell) -> list[Cell]:
+    offsets = world.moves.values()
+    cells = [world._compute_next_cell(cell, rows, columns) for rows, columns in offsets]
+    return [cell for cell in cells if world.terrain.get(cell) in (None, "goal")]
 
 
 def _build_successor_graph(model: Model, goals: Collection[State] = ()) -> dict[State, list[State]]:
@@ -3445,8 +3423,8 @@ def _has_actions_as_keys(env: Any, Q: Table) -> bool:
 
 def _check_table_not_flat(value: Any) -> None:
     """Reject a dict of floats, such as {(state, action): value}. It would read as a policy."""
-    Q = _convert_array_to_dict(value)
-    entries = Q.values() if isinstance(Q, Mapping) and hasattr(value, "keys") else ()
+    Q = _convert_array_to_dict(value) if hasattr(value, "keys") else None  # a dict or a Series
+    entries = Q.values() if isinstance(Q, Mapping) else ()
     if all(isinstance(entry, Real) for entry in entries) and any(map(_is_float, entries)):
         expected = "nested, as in {state: {action: value}}"
         raise ValueError(f"Q must be {expected}, got the flat {_format_table_preview(value)}")
@@ -3594,10 +3572,8 @@ def _is_probability_like(values: list[float]) -> bool:
     precision = 7 if is_float32 else 12  # Further decimals are representation error.
     fractions = [f"{float(value):.{precision}f}".partition(".")[-1] for value in values]
     decimals = max(len(fraction.rstrip("0")) for fraction in fractions)
-    if decimals <= _ROUNDED_DECIMALS:
-        tolerance = _ROUNDED_SUM_TOLERANCE
-    else:
-        tolerance = max(len(values) / 10**decimals, _PROBABILITY_SUM_TOLERANCE)
+    rounding_error = max(len(values) / 10**decimals, _PROBABILITY_SUM_TOLERANCE)
+    tolerance = _ROUNDED_SUM_TOLERANCE if decimals <= _ROUNDED_DECIMALS else rounding_error
     return round(abs(sum(values) - 1), 9) <= tolerance
 
 
@@ -3838,7 +3814,10 @@ def format_values(env: Any, Q: TableLike, width: int = 80) -> str:
         cell_width = max(map(len, labels.values()), default=0) + 1
         if cell_width * env.columns <= width or not V:
             return _render_grid(env, goal_markers | labels, width, cell_width)
-    markers, legend = _assign_heatmap_characters(V)
+    values = sorted(V.values())  # Ranks separate distant cells, whose values are nearly equal.
+    levels = _HEATMAP_CHARACTERS
+    markers = {cell: levels[len(levels) * bisect_left(values, V[cell]) // len(V)] for cell in V}
+    legend = f"low {values[0]:.5g}  {' '.join(levels)}  {values[-1]:.5g} high (by rank)"
     return _render_grid(env, markers | goal_markers, width) + "\n" + _wrap_lines([legend], width)
 
 
@@ -3851,17 +3830,6 @@ def _coerce_state_values(env: Any, value: TableLike) -> tuple[Mapping[State, Any
     Q = _filter_legal_actions(env, _coerce_q_table(env, value), check_declared=True)
     V = {state: max(row.values()) for state, row in Q.items()}
     return V, ("  ".join(f"{action!r}={row[action]:.5g}" for action in row) for row in Q.values())
-
-
-def _assign_heatmap_characters(V: Mapping[Cell, float]) -> tuple[dict[Cell, str], str]:
-    """Return markers and a legend. Ranks separate distant cells, whose values are nearly equal."""
-    values = sorted(V.values())
-    levels = _HEATMAP_CHARACTERS
-    markers = {
-        cell: levels[len(levels) * bisect_left(values, value) // len(values)]
-        for cell, value in V.items()
-    }
-    return markers, f"low {values[0]:.5g}  {' '.join(levels)}  {values[-1]:.5g} high (by rank)"
 
 
 def format_curves(
